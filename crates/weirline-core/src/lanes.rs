@@ -1,0 +1,72 @@
+//! Key lanes: for each key in hand, the record whose turn it is and those behind it.
+//!
+//! A lane is named by a 64-bit hash. Two keys that collide share a lane, which keeps both in order.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+
+use crate::window::Slot;
+
+struct Lane {
+    head: Slot,
+    followers: VecDeque<Slot>,
+}
+
+#[derive(Default)]
+pub(crate) struct Lanes {
+    lanes: foldhash::HashMap<u64, Lane>,
+    /// Records with no lane, each of which is always at the head.
+    loose: usize,
+}
+
+impl Lanes {
+    /// Adds a record, and returns the one just ahead of it.
+    pub(crate) fn join(&mut self, lane: Option<u64>, slot: Slot) -> Option<Slot> {
+        let Some(lane) = lane else {
+            self.loose += 1;
+            return None;
+        };
+        match self.lanes.entry(lane) {
+            Entry::Vacant(vacant) => {
+                vacant.insert(Lane { head: slot, followers: VecDeque::new() });
+                None
+            }
+            Entry::Occupied(occupied) => {
+                let lane = occupied.into_mut();
+                let ahead = *lane.followers.back().unwrap_or(&lane.head);
+                lane.followers.push_back(slot);
+                Some(ahead)
+            }
+        }
+    }
+
+    /// Removes the head, and returns the record whose turn it is now.
+    pub(crate) fn leave(&mut self, lane: Option<u64>) -> Option<Slot> {
+        let Some(lane) = lane else {
+            self.loose -= 1;
+            return None;
+        };
+        let Entry::Occupied(mut occupied) = self.lanes.entry(lane) else {
+            unreachable!("a record left a lane that it had not joined");
+        };
+        let next = occupied.get_mut().followers.pop_front();
+        match next {
+            Some(next) => occupied.get_mut().head = next,
+            None => drop(occupied.remove()),
+        }
+        next
+    }
+
+    pub(crate) fn is_head(&self, lane: Option<u64>, slot: Slot) -> bool {
+        lane.is_none_or(|lane| self.lanes[&lane].head == slot)
+    }
+
+    pub(crate) fn followers(&self, lane: Option<u64>) -> impl Iterator<Item = Slot> {
+        lane.into_iter().flat_map(|lane| self.lanes[&lane].followers.iter().copied())
+    }
+
+    /// How many records are free of order constraints.
+    pub(crate) fn heads(&self) -> usize {
+        self.lanes.len() + self.loose
+    }
+}

@@ -1,0 +1,248 @@
+//! Moves one partition's records between their states, keeping each lane in order.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, BinaryHeap};
+
+use crate::evidence::Case;
+use crate::lanes::Lanes;
+use crate::window::{Slot, Window};
+use crate::{Checkpoint, Chunk, Ordering, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum State {
+    /// Behind another record of its lane.
+    Queued,
+    /// At the head of its lane, waiting for a slot.
+    Ready,
+    /// In the call with this number.
+    Running(u64),
+    /// Backing off.
+    Waiting(Time),
+    /// To be dead-lettered when there is a token.
+    Parked,
+    /// Its dead letter is not confirmed yet.
+    Publishing,
+    /// It made the engine stop.
+    Halted,
+}
+
+pub(crate) struct Task {
+    lane: Option<u64>,
+    pub(crate) state: State,
+    pub(crate) attempts: u32,
+    /// The largest batch that it may be part of.
+    pub(crate) batch_limit: usize,
+    pub(crate) case: Option<Box<Case>>,
+}
+
+/// Where a call looks for records, in order of preference.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Source {
+    Retries,
+    Ready,
+    Unopened,
+}
+
+type OldestFirst = BinaryHeap<Reverse<(i64, Slot)>>;
+
+pub(crate) struct Partition<C> {
+    pub(crate) window: Window<C, Task>,
+    ordering: Ordering,
+    lanes: Lanes,
+    ready: OldestFirst,
+    retries: OldestFirst,
+    waiting: BTreeSet<(Time, Slot)>,
+    /// Set when the partition is being given up: no record from this offset on starts.
+    start_below: Option<i64>,
+}
+
+impl<C: Chunk> Partition<C> {
+    pub(crate) fn new(ordering: Ordering, start: Checkpoint) -> Self {
+        Self {
+            window: Window::new(start),
+            ordering,
+            lanes: Lanes::default(),
+            ready: OldestFirst::new(),
+            retries: OldestFirst::new(),
+            waiting: BTreeSet::new(),
+            start_below: None,
+        }
+    }
+
+    pub(crate) fn close_at(&mut self, offset: i64) {
+        self.start_below = Some(self.start_below.map_or(offset, |below| below.min(offset)));
+    }
+
+    pub(crate) fn is_closing(&self) -> bool {
+        self.start_below.is_some()
+    }
+
+    fn may_start(&self, offset: i64) -> bool {
+        self.start_below.is_none_or(|below| offset < below)
+    }
+
+    fn first_of(&self, heap: &OldestFirst) -> Option<Slot> {
+        let Reverse((offset, slot)) = *heap.peek()?;
+        self.may_start(offset).then_some(slot)
+    }
+
+    /// Whether a call might find a record. Unopened ones may all turn out to be queued.
+    pub(crate) fn has_candidates(&self) -> bool {
+        (self.window.unopened() > 0 && !self.is_closing())
+            || self.first_of(&self.ready).is_some()
+            || self.first_of(&self.retries).is_some()
+    }
+
+    pub(crate) fn candidates(&self) -> usize {
+        self.window.unopened() + self.ready.len() + self.retries.len()
+    }
+
+    /// Records that could be tried without waiting for another.
+    pub(crate) fn independent(&self) -> usize {
+        self.lanes.heads() + self.window.unopened()
+    }
+
+    /// Marks up to `limit` records as running in `call`, and lists them in offset order.
+    pub(crate) fn fill(
+        &mut self,
+        call: u64,
+        sources: [Source; 3],
+        mut limit: usize,
+        batch: &mut Vec<Slot>,
+    ) {
+        for source in sources {
+            while batch.len() < limit {
+                let next = match source {
+                    Source::Unopened => self.open_next(call),
+                    _ => self.pop(source, batch.len()),
+                };
+                let Some(slot) = next else { break };
+                Self::enlist(&mut self.window[slot], call, &mut limit);
+                batch.push(slot);
+                if source == Source::Unopened || batch.len() == limit {
+                    continue;
+                }
+                for follower in self.lanes.followers(self.window[slot].lane) {
+                    if batch.len() >= limit.min(self.window[follower].batch_limit)
+                        || !self.may_start(self.window.offset(follower))
+                    {
+                        break;
+                    }
+                    Self::enlist(&mut self.window[follower], call, &mut limit);
+                    batch.push(follower);
+                }
+            }
+        }
+        batch.sort_unstable_by_key(|&slot| self.window.offset(slot));
+    }
+
+    fn enlist(task: &mut Task, call: u64, limit: &mut usize) {
+        task.state = State::Running(call);
+        task.attempts = task.attempts.saturating_add(1);
+        *limit = task.batch_limit.min(*limit);
+    }
+
+    fn pop(&mut self, source: Source, batch_size: usize) -> Option<Slot> {
+        let retry = source == Source::Retries;
+        let slot = self.first_of(if retry { &self.retries } else { &self.ready })?;
+        if self.window[slot].batch_limit <= batch_size {
+            return None;
+        }
+        if retry { &mut self.retries } else { &mut self.ready }.pop();
+        Some(slot)
+    }
+
+    /// Opens records until one can run: it heads its lane, or follows one in the same call.
+    fn open_next(&mut self, call: u64) -> Option<Slot> {
+        while !self.is_closing() {
+            let slot = self.window.open(|key_hash| Task {
+                lane: self.ordering.lane(key_hash),
+                state: State::Queued,
+                attempts: 0,
+                batch_limit: usize::MAX,
+                case: None,
+            })?;
+            let ahead = self.lanes.join(self.window[slot].lane, slot);
+            if ahead.is_none_or(|ahead| self.window[ahead].state == State::Running(call)) {
+                return Some(slot);
+            }
+        }
+        None
+    }
+
+    /// Removes the head of a lane for good, and gives the next record its turn.
+    pub(crate) fn settle(&mut self, slot: Slot) {
+        let task = self.window.settle(slot);
+        if let Some(next) = self.lanes.leave(task.lane)
+            && self.window[next].state == State::Queued
+        {
+            self.window[next].state = State::Ready;
+            self.ready.push(Reverse((self.window.offset(next), next)));
+        }
+    }
+
+    /// Takes a record out of a failed call, to run again at `due` or else as soon as it can.
+    pub(crate) fn put_back(&mut self, slot: Slot, due: Option<Time>) {
+        self.window[slot].state = match due {
+            _ if !self.lanes.is_head(self.window[slot].lane, slot) => State::Queued,
+            Some(due) => {
+                self.waiting.insert((due, slot));
+                State::Waiting(due)
+            }
+            None => {
+                self.ready.push(Reverse((self.window.offset(slot), slot)));
+                State::Ready
+            }
+        };
+    }
+
+    /// Takes a record that is ready or backing off out of the running.
+    pub(crate) fn withdraw(&mut self, slot: Slot) {
+        if let State::Waiting(due) = self.window[slot].state {
+            self.waiting.remove(&(due, slot));
+        }
+        self.ready.retain(|Reverse((_, other))| *other != slot);
+        self.retries.retain(|Reverse((_, other))| *other != slot);
+    }
+
+    pub(crate) fn is_head(&self, slot: Slot) -> bool {
+        self.lanes.is_head(self.window[slot].lane, slot)
+    }
+
+    pub(crate) fn next_due(&self) -> Option<Time> {
+        self.waiting.first().map(|&(due, _)| due)
+    }
+
+    pub(crate) fn backing_off(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub(crate) fn release_due(&mut self, now: Time) {
+        while self.next_due().is_some_and(|due| due <= now) {
+            let (_, slot) = self.waiting.pop_first().expect("one is due");
+            self.make_retry(slot);
+        }
+    }
+
+    /// The sink is back: ends the waits and the splitting that its outage caused.
+    pub(crate) fn forgive(&mut self) {
+        for slot in self.window.slots().collect::<Vec<_>>() {
+            let task = &mut self.window[slot];
+            let Some(case) = task.case.as_mut().filter(|case| !case.has_evidence()) else {
+                continue;
+            };
+            case.waits = 0;
+            let told_to_wait = !case.fault.delay.is_zero();
+            task.batch_limit = usize::MAX;
+            if let (State::Waiting(due), false) = (task.state, told_to_wait) {
+                self.waiting.remove(&(due, slot));
+                self.make_retry(slot);
+            }
+        }
+    }
+
+    fn make_retry(&mut self, slot: Slot) {
+        self.window[slot].state = State::Ready;
+        self.retries.push(Reverse((self.window.offset(slot), slot)));
+    }
+}

@@ -1,0 +1,202 @@
+//! Starting and ending calls to the handler.
+
+use super::{Effect, PartitionId, Scheduler};
+use crate::evidence::Mark;
+use crate::partition::Source;
+use crate::window::Slot;
+use crate::{Chunk, Fault, Time};
+
+/// One call to the handler. It must be finished exactly once; a second answer is dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CallId {
+    index: usize,
+    number: u64,
+}
+
+impl CallId {
+    /// A number below the concurrency limit that no other running call has.
+    pub fn index(self) -> usize {
+        self.index
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Call {
+    pub(super) partition: PartitionId,
+    /// Empty when no call is using this place.
+    pub(super) slots: Vec<Slot>,
+    pub(super) mark: Mark,
+    pub(super) started_at: Time,
+    /// Records that an operator wants out of the way.
+    pub(super) evicted: Vec<Slot>,
+    cut_off: bool,
+    is_retry: bool,
+}
+
+/// The running calls. Places are reused, so that a call allocates nothing.
+#[derive(Default)]
+pub(super) struct Calls {
+    places: Vec<Call>,
+    free: Vec<usize>,
+    retries: usize,
+    /// No running call is overdue before this time.
+    check_at: Time,
+}
+
+impl Calls {
+    pub(super) fn running(&self) -> impl Iterator<Item = &Call> {
+        self.places.iter().filter(|call| !call.slots.is_empty())
+    }
+
+    pub(super) fn cut_off(&mut self, mut choose: impl FnMut(&mut Call) -> bool) {
+        for call in self.places.iter_mut().filter(|call| !call.slots.is_empty()) {
+            call.cut_off |= choose(call);
+        }
+        self.check_at = Time::ZERO;
+    }
+
+    fn free_place(&mut self) -> usize {
+        if self.free.is_empty() {
+            self.free.push(self.places.len());
+            self.places.push(Call::default());
+        }
+        self.free[self.free.len() - 1]
+    }
+}
+
+impl<C: Chunk> Scheduler<C> {
+    /// Whether [`Self::start_call`] is worth trying.
+    pub fn has_work(&self, now: Time) -> bool {
+        now < self.member_until && self.turns.has_next()
+    }
+
+    /// Starts a call, and appends its records, all of one partition and in offset order.
+    pub fn start_call(&mut self, now: Time, records: &mut Vec<C::Record>) -> Option<CallId> {
+        if now >= self.member_until {
+            return None;
+        }
+        loop {
+            let (index, line) = self.turns.next()?;
+            let partition = &mut self.partitions[index];
+            let may_start = self.turns.confirm(&mut partition.seat, line)
+                && partition.wants_call()
+                && partition.held_until(&self.policy).is_none_or(|until| until <= now);
+            let call = may_start.then(|| self.start_in(index, now, records)).flatten();
+            self.reconsider(index, now);
+            if call.is_some() {
+                return call;
+            }
+        }
+    }
+
+    fn start_in(
+        &mut self,
+        index: usize,
+        now: Time,
+        records: &mut Vec<C::Record>,
+    ) -> Option<CallId> {
+        let partition = &mut self.partitions[index];
+        let is_probe = partition.breaker.next_probe().is_some();
+        // Records that keep failing prove nothing as probes, and may not fill every slot.
+        let sources = if is_probe || self.calls.retries > self.policy.concurrency / 2 {
+            [Source::Ready, Source::Unopened, Source::Retries]
+        } else {
+            [Source::Retries, Source::Ready, Source::Unopened]
+        };
+        let place = self.calls.free_place();
+        let call = &mut self.calls.places[place];
+        call.mark = self.judge.call_starts();
+        partition.records.fill(call.mark.call, sources, self.policy.batch_records, &mut call.slots);
+        let window = &partition.records.window;
+        call.is_retry = window[*call.slots.first()?].case.is_some();
+        (call.partition, call.started_at) = (partition.id, now);
+        call.cut_off = false;
+        call.evicted.clear();
+        records.extend(call.slots.iter().map(|&slot| window.record(slot, window[slot].attempts)));
+
+        self.calls.free.pop();
+        self.calls.retries += usize::from(call.is_retry);
+        self.turns.call_started(&mut partition.seat);
+        if is_probe {
+            partition.breaker.probing(now, &self.policy.retry, &mut self.rng);
+        }
+        Some(CallId { index: place, number: call.mark.call })
+    }
+
+    /// Ends a call. A batch that failed is taken to have applied none of its records.
+    pub fn finish_call(&mut self, id: CallId, outcome: Result<(), Fault>, now: Time) {
+        let call = &mut self.calls.places[id.index];
+        if call.mark.call != id.number || call.slots.is_empty() {
+            return;
+        }
+        self.calls.retries -= usize::from(call.is_retry);
+        let owner = call.partition;
+        let partition = self.partitions.get_mut(owner.index).filter(|found| found.id == owner);
+        let still_assigned = partition.is_some();
+        self.turns.call_ended(partition.map(|partition| &mut partition.seat));
+        if still_assigned {
+            match outcome {
+                Ok(()) => self.call_succeeded(id.index, now),
+                Err(fault) => {
+                    let call = std::mem::take(&mut self.calls.places[id.index]);
+                    self.call_failed(&call, fault, now);
+                }
+            }
+            self.reconsider(owner.index, now);
+        }
+        self.calls.places[id.index].slots.clear();
+        self.calls.free.push(id.index);
+    }
+
+    fn call_succeeded(&mut self, place: usize, now: Time) {
+        let call = &self.calls.places[place];
+        let partition = &mut self.partitions[call.partition.index];
+        for &slot in &call.slots {
+            partition.records.settle(slot);
+        }
+        let applied = call.slots.len() as u64;
+        partition.applied += applied;
+        partition.progress_at = now;
+        self.totals.applied += applied;
+
+        let partition_is_back = partition.breaker.succeeded();
+        if self.judge.call_succeeded(call.mark) | partition_is_back {
+            self.end_outage(now);
+        }
+        self.earn_tokens(applied);
+    }
+
+    fn end_outage(&mut self, now: Time) {
+        if std::mem::take(&mut self.sink_down) {
+            self.effects.push(Effect::SinkUp);
+        }
+        for index in self.partitions.iter().map(|(index, _)| index).collect::<Vec<_>>() {
+            let partition = &mut self.partitions[index];
+            if partition.breaker.next_probe().is_none() {
+                partition.records.forgive();
+            }
+            self.reconsider(index, now);
+        }
+    }
+
+    /// The calls to cancel: timed out, evicted, or of a partition that is gone. Each stays
+    /// listed until it is finished.
+    pub fn overdue(&mut self, now: Time) -> Vec<CallId> {
+        if now < self.calls.check_at {
+            return Vec::new();
+        }
+        let mut overdue = Vec::new();
+        self.calls.check_at = now + self.policy.timeout;
+        for (index, call) in self.calls.places.iter().enumerate() {
+            if call.slots.is_empty() {
+                continue;
+            }
+            let deadline = if call.cut_off { now } else { call.started_at + self.policy.timeout };
+            self.calls.check_at = self.calls.check_at.min(deadline);
+            if deadline <= now {
+                overdue.push(CallId { index, number: call.mark.call });
+            }
+        }
+        overdue
+    }
+}

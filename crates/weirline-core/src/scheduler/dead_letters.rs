@@ -1,0 +1,175 @@
+//! The way of a bad record: a token, a dead letter, and only then its confirmation settles it.
+
+use std::sync::Arc;
+
+use super::{Effect, PartitionId, Scheduler};
+use crate::partition::State;
+use crate::window::Slot;
+use crate::{Chunk, DeadLetterPolicy, Time};
+
+/// Names a record whose dead letter is on its way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    /// The assignment that the record belongs to.
+    pub partition: PartitionId,
+    slot: Slot,
+    offset: i64,
+}
+
+/// A record that the engine has given up on, and why.
+#[derive(Debug)]
+pub struct Casualty<R> {
+    /// The record, as of its last attempt.
+    pub record: R,
+    /// The sort of failure.
+    pub class: Arc<str>,
+    /// The last failure, in words.
+    pub message: Arc<str>,
+    /// An attempt was cut off, so the record may have been applied.
+    pub outcome_unknown: bool,
+}
+
+/// Why a record cannot be evicted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum EvictError {
+    /// It is settled, not yet taken up, or in another member's partition.
+    #[error("the engine is not working on that record; its status names those that block")]
+    NotInHand,
+    /// Its turn has not come, so it cannot be what is stuck.
+    #[error("that record only waits behind an earlier one of its key; evict that one")]
+    Queued,
+    /// The stop policy has no dead-letter topic.
+    #[error("the dead-letter policy is \"stop\", so there is no topic to evict it to")]
+    NoDeadLetters,
+}
+
+impl<C: Chunk> Scheduler<C> {
+    /// Settles a record whose dead letter the broker has acknowledged.
+    pub fn dead_letter_confirmed(&mut self, ticket: Ticket, now: Time) {
+        if self.is_in(ticket, State::Publishing) {
+            self.totals.dead_lettered += 1;
+            self.change(ticket.partition, now, |partition| {
+                partition.publishing -= 1;
+                partition.dead_lettered += 1;
+                partition.progress_at = now;
+                partition.records.settle(ticket.slot);
+            });
+        }
+    }
+
+    /// Whether a dead letter is still to be published.
+    pub fn awaits(&self, ticket: Ticket) -> bool {
+        self.is_in(ticket, State::Publishing)
+    }
+
+    /// Permits `count` more dead letters, beyond what successes have paid for.
+    pub fn allow_dead_letters(&mut self, count: u64) {
+        self.tokens = self.tokens.saturating_add(count);
+        self.publish_parked();
+    }
+
+    /// Dead-letters a stuck record, free of charge. A running call is cut off first.
+    pub fn evict(&mut self, id: PartitionId, offset: i64, now: Time) -> Result<(), EvictError> {
+        if self.policy.dead_letter == DeadLetterPolicy::Stop {
+            return Err(EvictError::NoDeadLetters);
+        }
+        let records = &self.assigned(id).ok_or(EvictError::NotInHand)?.records;
+        let slot = records.window.slots().find(|&slot| records.window.offset(slot) == offset);
+        let slot = slot.ok_or(EvictError::NotInHand)?;
+        if !records.is_head(slot) {
+            return Err(EvictError::Queued);
+        }
+        match records.window[slot].state {
+            State::Publishing => {}
+            State::Halted => return Err(EvictError::NotInHand),
+            State::Running(number) => self.calls.cut_off(|call| {
+                let is_its_call = call.mark.call == number;
+                call.evicted.extend(is_its_call.then_some(slot));
+                is_its_call
+            }),
+            state => {
+                self.partitions[id.index].parked -= usize::from(state == State::Parked);
+                self.publish_evicted(id.index, slot);
+            }
+        }
+        self.reconsider(id.index, now);
+        Ok(())
+    }
+
+    /// The record keeps its lane shut meanwhile: after a crash it might yet succeed.
+    pub(super) fn give_up(&mut self, index: usize, slot: Slot) {
+        let ticket = self.ticket(index, slot);
+        let partition = &mut self.partitions[index];
+        match self.policy.dead_letter {
+            DeadLetterPolicy::Continue => {
+                partition.records.window[slot].state = State::Parked;
+                partition.parked += 1;
+                self.parked.push_back(ticket);
+                self.publish_parked();
+            }
+            DeadLetterPolicy::Stop => {
+                partition.records.window[slot].state = State::Halted;
+                partition.records.close_at(ticket.offset);
+                self.effects.push(Effect::BadRecord(self.casualty(index, slot)));
+            }
+        }
+    }
+
+    pub(super) fn earn_tokens(&mut self, applied: u64) {
+        // An operator's allowance may have filled the bucket past its brim.
+        self.tokens += applied.min(self.policy.burst.saturating_sub(self.tokens));
+        if !self.parked.is_empty() {
+            self.publish_parked();
+        }
+    }
+
+    fn publish_parked(&mut self) {
+        while self.tokens > 0
+            && let Some(ticket) = self.parked.pop_front()
+        {
+            if self.is_in(ticket, State::Parked) {
+                self.tokens -= 1;
+                self.partitions[ticket.partition.index].parked -= 1;
+                self.publish(ticket, self.casualty(ticket.partition.index, ticket.slot));
+            }
+        }
+    }
+
+    pub(super) fn publish_evicted(&mut self, index: usize, slot: Slot) {
+        self.partitions[index].records.withdraw(slot);
+        let mut casualty = self.casualty(index, slot);
+        casualty.class = "Evicted".into();
+        casualty.message = format!("evicted by an operator; {}", casualty.message).into();
+        self.publish(self.ticket(index, slot), casualty);
+    }
+
+    fn publish(&mut self, ticket: Ticket, casualty: Casualty<C::Record>) {
+        let partition = &mut self.partitions[ticket.partition.index];
+        partition.records.window[ticket.slot].state = State::Publishing;
+        partition.publishing += 1;
+        self.effects.push(Effect::DeadLetter(ticket, casualty));
+    }
+
+    pub(super) fn casualty(&self, index: usize, slot: Slot) -> Casualty<C::Record> {
+        let window = &self.partitions[index].records.window;
+        let case = window[slot].case.as_ref();
+        Casualty {
+            record: window.record(slot, window[slot].attempts),
+            class: case.map_or_else(Arc::default, |case| case.fault.class_or_default()),
+            message: case.map_or_else(|| "it had not failed".into(), |c| c.fault.message.clone()),
+            outcome_unknown: case.is_some_and(|case| case.outcome_unknown),
+        }
+    }
+
+    fn ticket(&self, index: usize, slot: Slot) -> Ticket {
+        let partition = &self.partitions[index];
+        Ticket { partition: partition.id, slot, offset: partition.records.window.offset(slot) }
+    }
+
+    fn is_in(&self, ticket: Ticket, state: State) -> bool {
+        self.assigned(ticket.partition).is_some_and(|partition| {
+            let window = &partition.records.window;
+            window.holds(ticket.slot, ticket.offset) && window[ticket.slot].state == state
+        })
+    }
+}

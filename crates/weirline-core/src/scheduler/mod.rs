@@ -1,0 +1,249 @@
+//! The engine's central state machine: what runs next, and what may be committed.
+
+mod calls;
+mod dead_letters;
+mod failures;
+mod report;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use slab::Slab;
+
+pub use calls::CallId;
+pub use dead_letters::{Casualty, EvictError, Ticket};
+pub use report::{Blocker, PartitionReport, Totals};
+
+use crate::breaker::Breaker;
+use crate::evidence::Judge;
+use crate::partition::Partition;
+use crate::turns::{Seat, Turns};
+use crate::{Checkpoint, Chunk, Fault, Policy, Time};
+
+/// One assignment of a partition. Events that carry the id of an ended assignment are dropped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PartitionId {
+    epoch: u64,
+    index: usize,
+}
+
+/// Something that the driver must do.
+#[derive(Debug)]
+pub enum Effect<R> {
+    /// Publish a dead letter, then call [`Scheduler::dead_letter_confirmed`].
+    DeadLetter(Ticket, Casualty<R>),
+    /// Call [`Scheduler::wake`] at this time. It replaces the partition's earlier request.
+    WakeAt(PartitionId, Time),
+    /// A draining partition has nothing in flight any more.
+    Drained(PartitionId),
+    /// The sink has gone down, with this failure.
+    SinkDown(Arc<Fault>),
+    /// The sink is back.
+    SinkUp,
+    /// Stop: a record is bad, and the policy is to stop.
+    BadRecord(Casualty<R>),
+    /// Stop: the handler cannot go on.
+    Fatal(Casualty<R>),
+}
+
+/// A partition, and its standing with the scheduler.
+struct Assigned<C> {
+    id: PartitionId,
+    records: Partition<C>,
+    seat: Seat,
+    breaker: Breaker,
+    paused: bool,
+    draining: bool,
+    /// A batch that is not full waits until this time.
+    gather_until: Option<Time>,
+    wake_at: Option<Time>,
+    progress_at: Time,
+    parked: usize,
+    publishing: usize,
+    applied: u64,
+    dead_lettered: u64,
+}
+
+/// Decides for all partitions of one group member.
+///
+/// After any call that takes `&mut self`, the driver carries out [`Self::take_effects`], and
+/// calls [`Self::start_call`] while [`Self::has_work`].
+pub struct Scheduler<C: Chunk> {
+    policy: Policy,
+    partitions: Slab<Assigned<C>>,
+    epochs: u64,
+    turns: Turns,
+    calls: calls::Calls,
+    judge: Judge,
+    tokens: u64,
+    parked: VecDeque<Ticket>,
+    sink_down: bool,
+    member_until: Time,
+    totals: Totals,
+    rng: fastrand::Rng,
+    effects: Vec<Effect<C::Record>>,
+}
+
+impl<C: Chunk> Scheduler<C> {
+    /// A scheduler with no partitions. `seed` drives the jitter.
+    pub fn new(policy: Policy, seed: u64) -> Self {
+        Self {
+            policy,
+            partitions: Slab::new(),
+            epochs: 0,
+            turns: Turns::new(policy.concurrency),
+            calls: calls::Calls::default(),
+            judge: Judge::default(),
+            tokens: policy.burst,
+            parked: VecDeque::new(),
+            sink_down: false,
+            member_until: Time::MAX,
+            totals: Totals::default(),
+            rng: fastrand::Rng::with_seed(seed),
+            effects: Vec::new(),
+        }
+    }
+
+    /// Takes on a partition from its last commit.
+    pub fn assign(&mut self, start: Checkpoint, now: Time) -> PartitionId {
+        self.epochs += 1;
+        self.turns.add_partition();
+        let vacant = self.partitions.vacant_entry();
+        let id = PartitionId { epoch: self.epochs, index: vacant.key() };
+        vacant.insert(Assigned {
+            id,
+            records: Partition::new(self.policy.ordering, start),
+            seat: Seat::default(),
+            breaker: Breaker::default(),
+            paused: false,
+            draining: false,
+            gather_until: None,
+            wake_at: None,
+            progress_at: now,
+            parked: 0,
+            publishing: 0,
+            applied: 0,
+            dead_lettered: 0,
+        });
+        id
+    }
+
+    /// Adds fetched records, all of which come after those added before.
+    pub fn admit(&mut self, id: PartitionId, chunk: C, now: Time) {
+        let batch_wait = self.policy.batch_wait;
+        self.change(id, now, |partition| {
+            if partition.records.window.unsettled() == 0 {
+                partition.progress_at = now;
+            }
+            if !batch_wait.is_zero() && !partition.records.has_candidates() {
+                partition.gather_until = Some(now + batch_wait);
+            }
+            partition.records.window.admit(chunk);
+        });
+    }
+
+    /// Notes that no record below `offset` is still to come, so that the commit can pass holes.
+    pub fn skip_to(&mut self, id: PartitionId, offset: i64, now: Time) {
+        self.change(id, now, |partition| partition.records.window.skip_to(offset));
+    }
+
+    /// Ends the waits that are over.
+    pub fn wake(&mut self, id: PartitionId, now: Time) {
+        self.change(id, now, |partition| {
+            partition.wake_at = None;
+            partition.records.release_due(now);
+        });
+    }
+
+    /// Frees chunks that only a few slow records keep alive.
+    pub fn unpin(&mut self, id: PartitionId, now: Time) {
+        self.change(id, now, |partition| partition.records.window.unpin());
+    }
+
+    /// Holds or releases a partition. Calls that are running go on.
+    pub fn set_paused(&mut self, id: PartitionId, paused: bool, now: Time) {
+        self.change(id, now, |partition| (partition.paused, partition.progress_at) = (paused, now));
+    }
+
+    /// Starts no new work in a partition. [`Effect::Drained`] follows when none is in flight.
+    pub fn drain(&mut self, id: PartitionId, now: Time) {
+        self.change(id, now, |partition| {
+            // One that met a bad record under the stop policy still finishes what came before it.
+            if !partition.records.is_closing() {
+                partition.records.close_at(i64::MIN);
+            }
+            partition.draining = true;
+        });
+    }
+
+    /// Forgets a partition. Its running calls become [overdue](Self::overdue).
+    pub fn remove(&mut self, id: PartitionId) {
+        if self.assigned(id).is_some() {
+            let partition = self.partitions.remove(id.index);
+            self.turns.remove_partition(id.index, &partition.seat);
+            self.calls.cut_off(|call| call.partition == id);
+        }
+    }
+
+    /// Starts no call from `until` on, when the group may have given the partitions to another.
+    pub fn set_member_until(&mut self, until: Time) {
+        self.member_until = until;
+    }
+
+    /// What may be committed for a partition.
+    pub fn checkpoint(&self, id: PartitionId) -> Option<Checkpoint> {
+        Some(self.assigned(id)?.records.window.checkpoint())
+    }
+
+    /// What the driver must do, in order.
+    pub fn take_effects(&mut self) -> Vec<Effect<C::Record>> {
+        std::mem::take(&mut self.effects)
+    }
+
+    fn assigned(&self, id: PartitionId) -> Option<&Assigned<C>> {
+        self.partitions.get(id.index).filter(|partition| partition.id == id)
+    }
+
+    fn change(&mut self, id: PartitionId, now: Time, change: impl FnOnce(&mut Assigned<C>)) {
+        if self.assigned(id).is_some() {
+            change(&mut self.partitions[id.index]);
+            self.reconsider(id.index, now);
+        }
+    }
+
+    /// Puts a partition that has changed in line for a slot, on a timer, or out of its drain.
+    fn reconsider(&mut self, index: usize, now: Time) {
+        let partition = &mut self.partitions[index];
+        let mut wake_at = partition.records.next_due();
+        let wants_call = partition.wants_call();
+        if wants_call {
+            match partition.held_until(&self.policy).filter(|&until| until > now) {
+                Some(until) => wake_at = Some(wake_at.map_or(until, |due| due.min(until))),
+                None => self.turns.enqueue(index, &mut partition.seat),
+            }
+        }
+        if let Some(at) = wake_at.filter(|&at| partition.wake_at.is_none_or(|set| at < set)) {
+            partition.wake_at = Some(at);
+            self.effects.push(Effect::WakeAt(partition.id, at));
+        }
+        if partition.draining && !wants_call && partition.seat.running + partition.publishing == 0 {
+            partition.draining = false;
+            partition.records.close_at(i64::MIN);
+            // A dead letter published after the last commit would be published again.
+            self.parked.retain(|ticket| ticket.partition != partition.id);
+            self.effects.push(Effect::Drained(partition.id));
+        }
+    }
+}
+
+impl<C: Chunk> Assigned<C> {
+    fn wants_call(&self) -> bool {
+        !self.paused && self.records.has_candidates()
+    }
+
+    /// The time before which no call starts: the next probe, or the end of gathering a batch.
+    fn held_until(&self, policy: &Policy) -> Option<Time> {
+        let gathering = |_: &Time| self.records.candidates() < policy.batch_records;
+        self.breaker.next_probe().max(self.gather_until.filter(gathering))
+    }
+}

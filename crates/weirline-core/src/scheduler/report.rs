@@ -1,0 +1,111 @@
+//! What the scheduler knows, for status.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Assigned, PartitionId, Scheduler};
+use crate::partition::State;
+use crate::{Chunk, Time};
+
+/// A first attempt that has run for this long is named as blocking its partition.
+const SLOW_CALL: Duration = Duration::from_secs(1);
+
+/// Counts since the scheduler was made.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    /// Records that the handler applied.
+    pub applied: u64,
+    /// Dead letters that the broker confirmed.
+    pub dead_lettered: u64,
+    /// Calls that failed, for any reason.
+    pub failed_calls: u64,
+}
+
+/// The record that holds a partition's commit back.
+#[derive(Clone, Debug)]
+pub struct Blocker {
+    /// Its offset.
+    pub offset: i64,
+    /// Its last failure, or that its first call has not returned.
+    pub error: Arc<str>,
+    /// Calls that it has been part of.
+    pub attempts: u32,
+}
+
+/// One partition at a moment.
+#[derive(Clone, Debug)]
+pub struct PartitionReport {
+    /// Every record below this offset is settled.
+    pub position: i64,
+    /// Records fetched and not settled.
+    pub unsettled: usize,
+    /// Calls in flight.
+    pub running: usize,
+    /// Records waiting for their next attempt.
+    pub backing_off: usize,
+    /// Bad records waiting for a dead-letter token.
+    pub parked: usize,
+    /// Records applied in this assignment.
+    pub applied: u64,
+    /// Records dead-lettered in this assignment.
+    pub dead_lettered: u64,
+    /// An operator holds it.
+    pub paused: bool,
+    /// Its records are waiting for the sink to come back.
+    pub sink_down: bool,
+    /// When a record was last settled, or arrived to find none in hand.
+    pub progress_at: Time,
+    /// The oldest unsettled record, if it is in trouble.
+    pub blocker: Option<Blocker>,
+}
+
+impl<C: Chunk> Scheduler<C> {
+    /// Counts since the scheduler was made.
+    pub fn totals(&self) -> Totals {
+        self.totals
+    }
+
+    /// Calls in flight.
+    pub fn running(&self) -> usize {
+        self.turns.running()
+    }
+
+    /// Describes a partition, if it is still assigned.
+    pub fn report(&self, id: PartitionId, now: Time) -> Option<PartitionReport> {
+        let partition = self.assigned(id)?;
+        let window = &partition.records.window;
+        let failing = partition.breaker.is_refusing() || self.judge.sees_outage();
+        Some(PartitionReport {
+            position: window.safe_prefix(),
+            unsettled: window.unsettled(),
+            running: partition.seat.running,
+            backing_off: partition.records.backing_off(),
+            parked: partition.parked,
+            applied: partition.applied,
+            dead_lettered: partition.dead_lettered,
+            paused: partition.paused,
+            sink_down: failing && window.unsettled() > 0,
+            progress_at: partition.progress_at,
+            blocker: self.blocker(partition, now),
+        })
+    }
+
+    fn blocker(&self, partition: &Assigned<C>, now: Time) -> Option<Blocker> {
+        let window = &partition.records.window;
+        let slot = window.slots().next()?;
+        let task = &window[slot];
+        let error = match (&task.case, task.state) {
+            (Some(case), State::Publishing) => {
+                format!("its dead letter is not confirmed yet: {}", case.fault.message).into()
+            }
+            (Some(case), _) => case.fault.message.clone(),
+            (None, State::Running(number)) => {
+                let call = self.calls.running().find(|call| call.mark.call == number)?;
+                let waited = now.checked_sub(call.started_at).filter(|&w| w >= SLOW_CALL)?;
+                format!("no answer after {}s", waited.as_secs()).into()
+            }
+            (None, _) => return None,
+        };
+        Some(Blocker { offset: window.offset(slot), error, attempts: task.attempts })
+    }
+}

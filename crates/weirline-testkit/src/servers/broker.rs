@@ -1,0 +1,214 @@
+//! Real Apache Kafka, started from the makers' own Maven artifacts.
+
+use std::path::PathBuf;
+use std::process::{Child, Command};
+
+use parking_lot::Mutex;
+use tempfile::TempDir;
+
+use super::client::Kafka;
+use super::process::{Process, when_gone};
+use super::proxy::Proxy;
+use super::{free_port, wait_until};
+
+const POM: &str = "<project><modelVersion>4.0.0</modelVersion>
+<groupId>weirline</groupId><artifactId>broker</artifactId><version>1</version><dependencies>
+<dependency><groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>VERSION</version></dependency>
+<dependency><groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version></dependency>
+</dependencies></project>";
+
+/// What sort of [`Cluster`] to start.
+#[derive(Clone, Debug)]
+pub struct ClusterOptions {
+    /// The Kafka release.
+    pub version: &'static str,
+    /// With several, one more process is the controller, so that any broker may be killed.
+    pub brokers: usize,
+    /// More broker settings, as `name=value`.
+    pub settings: Vec<String>,
+    /// Whether clients reach each broker through a [`Proxy`].
+    pub proxied: bool,
+    /// Whether the JVM is tuned for a benchmark rather than for a quick start.
+    pub fast: bool,
+}
+
+impl Default for ClusterOptions {
+    fn default() -> Self {
+        Self { version: "4.4.0", brokers: 1, settings: Vec::new(), proxied: false, fast: false }
+    }
+}
+
+struct Node {
+    port: u16,
+    proxy: Option<Proxy>,
+    process: Option<Process>,
+}
+
+/// A Kafka cluster on free loopback ports. Brokers are numbered from 0, which is also their id.
+pub struct Cluster {
+    options: ClusterOptions,
+    nodes: Vec<Node>,
+    folder: TempDir,
+    janitor: Child,
+}
+
+impl Cluster {
+    /// Starts the cluster, and waits until all its brokers answer.
+    pub fn start(options: ClusterOptions) -> Self {
+        let folder = TempDir::with_prefix("weirline-kafka-").expect("a temporary folder");
+        let janitor = when_gone("sleep 1; rm -rf \"$1\"", folder.path());
+        let count = if options.brokers == 1 { 1 } else { options.brokers + 1 };
+        let node = |_| {
+            let port = free_port();
+            Node { port, proxy: options.proxied.then(|| Proxy::start(port)), process: None }
+        };
+        let mut cluster = Self { nodes: (0..count).map(node).collect(), options, folder, janitor };
+        let controller_port = free_port();
+        let format = |id| {
+            std::fs::write(cluster.properties(id), cluster.config(id, controller_port))
+                .expect("a config");
+            let mut java = cluster.java(false);
+            java.args(["kafka.tools.StorageTool", "format", "-t", "d2VpcmxpbmUtdGVzdGluZw", "-c"]);
+            Process::start(java.arg(cluster.properties(id)))
+        };
+        for mut tool in (0..count).map(format).collect::<Vec<_>>() {
+            assert_eq!(tool.wait(), Some(0), "cannot format Kafka's storage: {}", tool.stdout());
+        }
+        (0..count).for_each(|id| cluster.launch(id));
+        let client = cluster.client();
+        let brokers = cluster.options.brokers;
+        wait_until("Kafka to start", || {
+            for process in cluster.nodes.iter_mut().filter_map(|node| node.process.as_mut()) {
+                assert!(process.exit_status().is_none(), "Kafka did not start");
+            }
+            client.brokers_up() == brokers
+        });
+        cluster
+    }
+
+    fn properties(&self, id: usize) -> PathBuf {
+        self.folder.path().join(format!("{id}.properties"))
+    }
+
+    fn config(&self, id: usize, controller_port: u16) -> String {
+        let (node, controller) = (&self.nodes[id], self.nodes.len() - 1);
+        let (mut roles, mut listeners) = (Vec::new(), Vec::new());
+        let mut lines = Vec::new();
+        if id < self.options.brokers {
+            let peers = format!("PEERS://127.0.0.1:{}", free_port());
+            roles.push("broker");
+            listeners.push(format!("PLAINTEXT://127.0.0.1:{},{peers}", node.port));
+            lines.push(format!("advertised.listeners=PLAINTEXT://{},{peers}", node.address()));
+            lines.push("inter.broker.listener.name=PEERS".into());
+        }
+        if id == controller {
+            roles.push("controller");
+            listeners.push(format!("CONTROLLER://127.0.0.1:{controller_port}"));
+        }
+        let copies = self.options.brokers.min(3);
+        lines.push(format!(
+            "node.id={id}\nprocess.roles={}\nlisteners={}\nlog.dirs={}\n\
+             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,PEERS:PLAINTEXT,CONTROLLER:PLAINTEXT\n\
+             controller.listener.names=CONTROLLER\n\
+             controller.quorum.voters={controller}@127.0.0.1:{controller_port}\n\
+             offsets.topic.replication.factor={copies}\noffsets.topic.num.partitions=4\n\
+             transaction.state.log.replication.factor={copies}\ntransaction.state.log.min.isr=1\n\
+             transaction.state.log.num.partitions=4\nauto.create.topics.enable=false\n\
+             group.initial.rebalance.delay.ms=0\ngroup.min.session.timeout.ms=1000\n\
+             group.consumer.min.heartbeat.interval.ms=200\ngroup.consumer.heartbeat.interval.ms=300\n\
+             log.cleaner.backoff.ms=500\nlog.cleaner.dedupe.buffer.size=4000000",
+            roles.join(","),
+            listeners.join(","),
+            self.folder.path().join(id.to_string()).display(),
+        ));
+        lines.extend(self.options.settings.iter().cloned());
+        lines.join("\n")
+    }
+
+    fn java(&self, fast: bool) -> Command {
+        let mut java = Command::new("java");
+        java.arg("-cp").arg(jars(self.options.version).join("*"));
+        java.arg("-Dorg.slf4j.simpleLogger.defaultLogLevel=warn");
+        java.args(match fast {
+            true => ["-Xms1g", "-Xmx1g", "-XX:+UseParallelGC"],
+            false => ["-Xmx1g", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"],
+        });
+        java
+    }
+
+    /// The bootstrap addresses.
+    pub fn brokers(&self) -> String {
+        self.nodes[..self.options.brokers].iter().map(Node::address).collect::<Vec<_>>().join(",")
+    }
+
+    /// A client for this cluster.
+    pub fn client(&self) -> Kafka {
+        Kafka::connect(&self.brokers())
+    }
+
+    /// Starts a broker that was killed, on the data that it had.
+    pub fn launch(&mut self, id: usize) {
+        let mut java = self.java(self.options.fast);
+        self.nodes[id].process =
+            Some(Process::start(java.arg("kafka.Kafka").arg(self.properties(id))));
+    }
+
+    /// Kills a broker outright.
+    pub fn kill(&mut self, id: usize) {
+        self.nodes[id].process = None;
+    }
+
+    /// Sends a broker a signal, such as `STOP` or `CONT`.
+    pub fn signal(&mut self, id: usize, name: &str) {
+        self.nodes[id].process.as_mut().expect("a running broker").signal(name);
+    }
+
+    /// The proxy in front of a broker.
+    pub fn proxy(&self, id: usize) -> &Proxy {
+        self.nodes[id].proxy.as_ref().expect("a cluster with proxies")
+    }
+}
+
+impl Node {
+    fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.proxy.as_ref().map_or(self.port, Proxy::port))
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        self.nodes.clear();
+        let _ = self.janitor.kill();
+        let _ = self.janitor.wait();
+    }
+}
+
+/// The folder with a release's jars, which are fetched once into the user's cache.
+fn jars(version: &str) -> PathBuf {
+    static FETCHING: Mutex<()> = Mutex::new(());
+    let _alone = FETCHING.lock();
+    let home = || std::env::home_dir().expect("a home folder").join(".cache");
+    let cache =
+        std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("weirline");
+    let jars = cache.join(format!("kafka-{version}"));
+    if !jars.exists() {
+        std::fs::create_dir_all(&cache).expect("a cache folder");
+        let work = TempDir::new_in(&cache).expect("a temporary folder");
+        std::fs::write(work.path().join("pom.xml"), POM.replace("VERSION", version))
+            .expect("a file");
+        let fetched = Command::new("mvn")
+            .args([
+                "-q",
+                "-B",
+                "org.apache.maven.plugins:maven-dependency-plugin:3.11.0:copy-dependencies",
+            ])
+            .args(["-DincludeScope=runtime", "-DoutputDirectory=jars"])
+            .current_dir(work.path())
+            .output()
+            .expect("install Maven and Java 17 or newer, or run scripts/test, which does");
+        assert!(fetched.status.success(), "{}", String::from_utf8_lossy(&fetched.stdout));
+        // Another process may have got there first.
+        let _ = std::fs::rename(work.path().join("jars"), &jars);
+    }
+    jars
+}

@@ -1,0 +1,94 @@
+//! A TCP proxy on loopback that can cut and refuse connections, and counts bytes.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+
+use super::{RUNTIME, free_port};
+
+#[derive(Default)]
+struct State {
+    refusing: AtomicBool,
+    cut: Notify,
+    answered: AtomicU64,
+}
+
+/// Forwards a port of its own to a port on loopback.
+pub struct Proxy {
+    port: u16,
+    state: Arc<State>,
+    accepting: JoinHandle<()>,
+}
+
+impl Proxy {
+    /// Starts forwarding to `target`.
+    pub fn start(target: u16) -> Self {
+        let port = free_port();
+        let listener =
+            RUNTIME.block_on(TcpListener::bind(("127.0.0.1", port))).expect("a free port");
+        let state = Arc::<State>::default();
+        let shared = state.clone();
+        let accepting = RUNTIME.spawn(async move {
+            while let Ok((client, _)) = listener.accept().await {
+                tokio::spawn(forward(client, target, shared.clone()));
+            }
+        });
+        Self { port, state, accepting }
+    }
+
+    /// The port that clients connect to.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// Cuts every connection.
+    pub fn cut(&self) {
+        self.state.cut.notify_waiters();
+    }
+
+    /// Cuts every connection and each new one, or stops doing so.
+    pub fn refuse(&self, refusing: bool) {
+        self.state.refusing.store(refusing, Relaxed);
+        self.cut();
+    }
+
+    /// The bytes that the server has sent.
+    pub fn bytes_answered(&self) -> u64 {
+        self.state.answered.load(Relaxed)
+    }
+}
+
+async fn forward(mut client: TcpStream, target: u16, state: Arc<State>) -> std::io::Result<()> {
+    let cut = state.cut.notified();
+    if state.refusing.load(Relaxed) {
+        return Ok(());
+    }
+    let mut server = TcpStream::connect(("127.0.0.1", target)).await?;
+    client.set_nodelay(true).and(server.set_nodelay(true))?;
+    let ((mut asks, mut to_client), (mut answers, mut to_server)) =
+        (client.split(), server.split());
+    let answer = async {
+        let mut buffer = vec![0; 64 << 10];
+        while let count @ 1.. = answers.read(&mut buffer).await? {
+            state.answered.fetch_add(count as u64, Relaxed);
+            to_client.write_all(&buffer[..count]).await?;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        ended = tokio::io::copy(&mut asks, &mut to_server) => ended.map(drop),
+        ended = answer => ended,
+        () = cut => Ok(()),
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.accepting.abort();
+        self.cut();
+    }
+}

@@ -1,0 +1,310 @@
+//! Setting up an engine, and running it with a handler.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::calls::handler::{Batch, BlockingBatch, BlockingSingle, Handler, Single};
+use crate::kafka::inspection::{self, Inspection};
+use crate::settings::{FOREVER, Settings};
+use crate::{
+    DeadLetterPolicy, Error, Failure, Handle, OnGap, Ordering, Payload, Problem, Record, Start,
+    Tombstones, engine,
+};
+
+/// The consumer engine. Start with [`Engine::builder`].
+#[derive(Debug)]
+pub enum Engine {}
+
+impl Engine {
+    /// Sets up a member of `group`. `brokers` is a comma-separated list of `host:port`.
+    pub fn builder(brokers: impl Into<String>, group: impl Into<String>) -> Builder {
+        Builder {
+            settings: Settings::new(brokers.into(), group.into()),
+            shutdown: Box::pin(std::future::pending()),
+            handle: Handle::new(),
+        }
+    }
+}
+
+/// An engine's settings. One of the `run` methods starts it.
+#[must_use]
+pub struct Builder {
+    settings: Settings,
+    shutdown: Pin<Box<dyn Future<Output = ()> + Send>>,
+    handle: Handle,
+}
+
+/// # Source
+impl Builder {
+    /// Adds a topic to read.
+    pub fn topic(mut self, topic: impl Into<String>) -> Self {
+        let topic = topic.into();
+        if !self.settings.topics.contains(&topic) {
+            self.settings.topics.push(topic);
+        }
+        self
+    }
+
+    /// Passes a librdkafka setting to every client. One that would break a promise, such as auto
+    /// commit, is refused.
+    pub fn property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.settings.properties.insert(name.into(), value.into());
+        self
+    }
+
+    /// Passes a librdkafka setting to the consumer alone.
+    pub fn consumer_property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.settings.consumer_properties.insert(name.into(), value.into());
+        self
+    }
+
+    /// Where a group with no commit begins. The default is the earliest record.
+    pub fn start(mut self, start: Start) -> Self {
+        self.settings.start = start;
+        self
+    }
+
+    /// What happens to records with a null value. By default the handler gets them.
+    pub fn tombstones(mut self, tombstones: Tombstones) -> Self {
+        self.settings.tombstones = tombstones;
+        self
+    }
+
+    /// What happens when records are gone from the log. By default the engine stops.
+    pub fn on_gap(mut self, on_gap: OnGap) -> Self {
+        self.settings.on_gap = on_gap;
+        self
+    }
+}
+
+/// # Processing
+impl Builder {
+    /// Which records keep their order. The default is those of one key.
+    pub fn ordering(mut self, ordering: Ordering) -> Self {
+        self.settings.policy.ordering = ordering;
+        self
+    }
+
+    /// The most calls in flight, over all partitions. The default is 64. The top rate is this
+    /// times the batch size, divided by the time that a call takes.
+    pub fn concurrency(mut self, calls: usize) -> Self {
+        self.settings.policy.concurrency = calls;
+        self
+    }
+
+    /// How long one call may take before it is cancelled and counts as a failure. The default is
+    /// 30 s. A cancelled call's write may still land.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.policy.timeout = timeout.min(FOREVER);
+        self
+    }
+
+    /// The bytes of records held, the client's prefetch included. The default is 128 MiB. More
+    /// lets other keys flow for longer past a stuck one.
+    pub fn memory(mut self, bytes: usize) -> Self {
+        self.settings.memory = bytes;
+        self
+    }
+
+    /// How long a partition with work may go without progress before it is reported as stalled.
+    /// The default is 60 s.
+    pub fn stall_after(mut self, duration: Duration) -> Self {
+        self.settings.stall_after = duration.min(FOREVER);
+        self
+    }
+
+    /// How often progress is committed, which bounds what a crash repeats. The default is 500 ms.
+    pub fn commit_interval(mut self, interval: Duration) -> Self {
+        self.settings.commit_interval = interval.min(FOREVER);
+        self
+    }
+
+    /// How long a stop or a revoke may take. The default is 20 s. Calls that have not ended near
+    /// the end of it are cancelled, and run again by the next owner.
+    pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.shutdown_timeout = timeout.min(FOREVER);
+        self
+    }
+
+    /// The most records in one call of a batch handler. The default is 500.
+    pub fn batch_max_records(mut self, records: usize) -> Self {
+        self.settings.policy.batch_records = records;
+        self
+    }
+
+    /// How long a partition may gather records before it runs a batch that is not full. The
+    /// default is 0: a batch is whatever is ready. Waiting trades latency for fewer calls.
+    pub fn batch_max_wait(mut self, wait: Duration) -> Self {
+        self.settings.policy.batch_wait = wait.min(FOREVER);
+        self
+    }
+}
+
+/// # Retries and dead letters
+///
+/// A record's attempts and deadline start to run once there is evidence against it: it failed,
+/// a later call succeeded, and it failed again. So an outage of the sink dead-letters nothing.
+impl Builder {
+    /// The failed attempts after which a record is dead-lettered. The default is 10.
+    pub fn retry_attempts(mut self, attempts: u32) -> Self {
+        self.settings.policy.retry.attempts = attempts;
+        self
+    }
+
+    /// How long a record may keep failing, and keep its key waiting. The default is 2 minutes.
+    pub fn retry_deadline(mut self, deadline: Duration) -> Self {
+        self.settings.policy.retry.deadline = deadline.min(FOREVER);
+        self
+    }
+
+    /// The wait after a first failure, which doubles with each one after. The default is 100 ms.
+    /// Jitter takes up to a fifth off each wait.
+    pub fn retry_backoff(mut self, backoff: Duration) -> Self {
+        self.settings.policy.retry.backoff = backoff.min(FOREVER);
+        self
+    }
+
+    /// The longest wait between attempts. The default is 10 s.
+    pub fn retry_max_backoff(mut self, backoff: Duration) -> Self {
+        self.settings.policy.retry.max_backoff = backoff.min(FOREVER);
+        self
+    }
+
+    /// Where bad records go. The default is `<group>.dlq`. It is created if it is missing.
+    pub fn dead_letter_topic(mut self, topic: impl Into<String>) -> Self {
+        self.settings.dead_letter_topic = topic.into();
+        self
+    }
+
+    /// What happens to a record that cannot succeed. By default it is dead-lettered.
+    pub fn dead_letter_policy(mut self, policy: DeadLetterPolicy) -> Self {
+        self.settings.policy.dead_letter = policy;
+        self
+    }
+
+    /// How many more dead letters than successes there may be. The default is 1,000. Past it bad
+    /// records wait, so that a bad release cannot empty the topic into the dead-letter topic.
+    pub fn dead_letter_burst(mut self, burst: u64) -> Self {
+        self.settings.policy.burst = burst;
+        self
+    }
+
+    /// What a dead letter carries. The default is a copy of the record.
+    pub fn dead_letter_payload(mut self, payload: Payload) -> Self {
+        self.settings.payload = payload;
+        self
+    }
+
+    /// Who looks after the dead letters, as shown in the status.
+    pub fn dead_letter_owner(mut self, owner: impl Into<String>) -> Self {
+        self.settings.owner = Some(owner.into());
+        self
+    }
+
+    /// The handler's version, for the `x-handler-version` header of dead letters.
+    pub fn handler_version(mut self, version: impl Into<String>) -> Self {
+        self.settings.handler_version = Some(version.into());
+        self
+    }
+}
+
+/// # Running
+///
+/// Each `run` method returns `Ok` after a graceful stop, with or without dead letters. Dropping
+/// its future starts a graceful stop in the background.
+///
+/// Async handlers run on a tokio runtime that the engine owns, so that one that blocks its thread
+/// stalls neither your application nor the engine. Tasks that a handler spawns end with the run.
+impl Builder {
+    /// Stops gracefully when `signal` completes.
+    pub fn shutdown_on(mut self, signal: impl Future + Send + 'static) -> Self {
+        self.shutdown = Box::pin(async move { drop(signal.await) });
+        self
+    }
+
+    /// Stops when all that was in the topics at the start is settled and committed.
+    pub fn until_caught_up(mut self) -> Self {
+        self.settings.until_caught_up = true;
+        self
+    }
+
+    /// A handle to watch and steer the engine once it runs.
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    /// Everything that is wrong with the settings, found without a connection.
+    pub fn problems(&self) -> Vec<Problem> {
+        self.settings.problems()
+    }
+
+    /// Looks at the brokers, topics and group, and changes nothing. It blocks for a few seconds
+    /// at most when there is no answer.
+    pub fn inspect(&self) -> Inspection {
+        inspection::inspect(&self.settings)
+    }
+
+    /// Runs an async handler on each record.
+    pub async fn run<F, Fut>(self, handler: F) -> Result<(), Error>
+    where
+        F: Fn(Record) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<(), Failure>> + Send,
+    {
+        self.launch(Single(handler)).await
+    }
+
+    /// Runs an async handler on batches. A batch holds records of one partition, in offset order,
+    /// and may hold several of one key.
+    ///
+    /// A handler that fails must leave none of its batch applied, or be idempotent: the records
+    /// are run again in smaller batches, until the bad ones stand alone.
+    pub async fn run_batch<F, Fut>(self, handler: F) -> Result<(), Error>
+    where
+        F: Fn(Vec<Record>) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<(), Failure>> + Send,
+    {
+        self.launch(Batch(handler)).await
+    }
+
+    /// Runs a blocking handler on each record, with one thread for each call in flight.
+    ///
+    /// A call that times out cannot be stopped, so its thread is given up and replaced. With 256
+    /// given up (or `concurrency`, if that is more), none is replaced until one returns.
+    pub async fn run_blocking<F>(self, handler: F) -> Result<(), Error>
+    where
+        F: Fn(Record) -> Result<(), Failure> + Send + Sync + 'static,
+    {
+        self.launch(BlockingSingle(handler)).await
+    }
+
+    /// Runs a blocking handler on batches, as [`run_batch`](Self::run_batch) and
+    /// [`run_blocking`](Self::run_blocking) describe.
+    pub async fn run_blocking_batch<F>(self, handler: F) -> Result<(), Error>
+    where
+        F: Fn(Vec<Record>) -> Result<(), Failure> + Send + Sync + 'static,
+    {
+        self.launch(BlockingBatch(handler)).await
+    }
+
+    async fn launch<H: Handler>(mut self, handler: H) -> Result<(), Error> {
+        let problems = self.problems();
+        if !problems.is_empty() {
+            return Err(Error::Settings(problems));
+        }
+        if !H::TAKES_BATCHES {
+            self.settings.policy.batch_records = 1;
+        }
+        engine::run(self.settings, Arc::new(handler), self.handle, self.shutdown).await
+    }
+}
+
+impl std::fmt::Debug for Builder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Settings { group, topics, .. } = &self.settings;
+        f.debug_struct("Builder")
+            .field("group", group)
+            .field("topics", topics)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,189 @@
+//! The scheduler and its workers, under one lock.
+//!
+//! A worker ends one call and starts the next in a single turn, so a key's next record follows
+//! without a message or a wake-up, and a call that blocks holds nothing but its own records.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::Waker;
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use slab::Slab;
+use weirline_core::{CallId, Cause, FailureKind, Fault, Policy, Scheduler, Time};
+
+use crate::Record;
+use crate::engine::mailbox::Held;
+
+/// How long a cancelled call has to end, before its thread is taken to be blocked.
+const GRACE: Duration = Duration::from_millis(250);
+const LEAST_GIVEN_UP_CAP: usize = 256;
+const AN_HOUR_IN_MICROSECONDS: u64 = 3_600_000_000;
+
+struct Worker {
+    waker: Waker,
+    cancel: Arc<AtomicBool>,
+    call: Option<CallId>,
+    cancelled_at: Option<Time>,
+    /// It was woken for work, and has not come for it yet.
+    summoned: bool,
+    /// It is to end at its next turn.
+    retired: bool,
+}
+
+/// What a worker needs to know itself.
+pub(crate) struct Badge {
+    pub(crate) key: usize,
+    /// Set when its current call is to be dropped.
+    pub(crate) cancel: Arc<AtomicBool>,
+}
+
+/// How to get one more worker going, once the lock is released.
+pub(crate) enum Summons {
+    Wake(Waker),
+    Hire(Badge),
+}
+
+pub(crate) struct Pool {
+    pub(crate) scheduler: Scheduler<Held>,
+    pub(crate) latency: Histogram<u64>,
+    policy: Policy,
+    workers: Slab<Worker>,
+    /// The worker of each running call, by the call's index.
+    callers: Vec<usize>,
+    idle: Vec<usize>,
+    summoned: usize,
+    closed: bool,
+}
+
+impl Pool {
+    pub(crate) fn new(policy: Policy) -> Self {
+        Self {
+            scheduler: Scheduler::new(policy, fastrand::u64(..)),
+            latency: Histogram::new_with_max(AN_HOUR_IN_MICROSECONDS, 2).expect("valid bounds"),
+            policy,
+            workers: Slab::new(),
+            callers: Vec::new(),
+            idle: Vec::new(),
+            summoned: 0,
+            closed: false,
+        }
+    }
+
+    /// Finds a worker for work that is ready, unless one is on its way: it will find the next.
+    pub(crate) fn summon(&mut self, now: Time) -> Option<Summons> {
+        (self.summoned == 0).then(|| self.summon_another(now))?
+    }
+
+    pub(crate) fn summon_another(&mut self, now: Time) -> Option<Summons> {
+        if self.closed || !self.scheduler.has_work(now) || self.is_exhausted() {
+            return None;
+        }
+        self.summoned += 1;
+        if let Some(key) = self.idle.pop() {
+            self.workers[key].summoned = true;
+            return Some(Summons::Wake(self.workers[key].waker.clone()));
+        }
+        let cancel = Arc::<AtomicBool>::default();
+        let key = self.workers.insert(Worker {
+            waker: Waker::noop().clone(),
+            cancel: cancel.clone(),
+            call: None,
+            cancelled_at: None,
+            summoned: true,
+            retired: false,
+        });
+        Some(Summons::Hire(Badge { key, cancel }))
+    }
+
+    /// Whether so many workers are blocked for good that no more are hired.
+    pub(crate) fn is_exhausted(&self) -> bool {
+        let concurrency = self.policy.concurrency;
+        self.idle.is_empty()
+            && self.workers.len() >= concurrency + concurrency.max(LEAST_GIVEN_UP_CAP)
+    }
+
+    pub(crate) fn finish(&mut self, key: usize, outcome: Result<(), Fault>, took: Time, now: Time) {
+        let worker = &mut self.workers[key];
+        if worker.cancelled_at.take().is_some() {
+            worker.cancel.store(false, Relaxed);
+        }
+        // There is none if the worker was given up, and its call counted as timed out.
+        if let Some(call) = worker.call.take() {
+            self.scheduler.finish_call(call, outcome, now);
+            self.latency
+                .saturating_record(took.as_secs() * 1_000_000 + u64::from(took.subsec_micros()));
+        }
+    }
+
+    /// Notes that a worker has come for work, and says whether it is still wanted.
+    pub(crate) fn arrive(&mut self, key: usize, waker: &Waker) -> bool {
+        let worker = &mut self.workers[key];
+        if std::mem::take(&mut worker.summoned) {
+            self.summoned -= 1;
+            worker.waker.clone_from(waker);
+        }
+        !worker.retired
+    }
+
+    /// Starts a call for a worker, or leaves it idle.
+    pub(crate) fn start(&mut self, key: usize, now: Time, batch: &mut Vec<Record>) -> bool {
+        let Some(call) = self.scheduler.start_call(now, batch) else {
+            self.idle.push(key);
+            return false;
+        };
+        self.workers[key].call = Some(call);
+        if self.callers.len() <= call.index() {
+            self.callers.resize(call.index() + 1, 0);
+        }
+        self.callers[call.index()] = key;
+        true
+    }
+
+    /// Whether an idle worker has been called for. A wake-up may also be a stale one of a handler.
+    pub(crate) fn is_called(&self, key: usize) -> bool {
+        self.workers[key].summoned || self.workers[key].retired
+    }
+
+    pub(crate) fn leave(&mut self, key: usize, now: Time) {
+        let died = Fault::new(FailureKind::Retry, Cause::Panic, "the handler's worker died");
+        self.finish(key, Err(died), Time::ZERO, now);
+        self.summoned -= usize::from(self.workers.remove(key).summoned);
+    }
+
+    pub(crate) fn timeout_fault(policy: &Policy) -> Fault {
+        let message = format!("the call was cut off with no answer (timeout {:?})", policy.timeout);
+        Fault::new(FailureKind::Retry, Cause::Timeout, message)
+    }
+
+    /// Cancels overdue calls, and gives up the workers that do not heed that. Returns those to wake.
+    pub(crate) fn cancel_overdue(&mut self, now: Time, can_cancel: bool) -> Vec<Waker> {
+        let mut cancelled = Vec::new();
+        for call in self.scheduler.overdue(now) {
+            let worker = &mut self.workers[self.callers[call.index()]];
+            if worker.cancelled_at.is_none() {
+                worker.cancel.store(true, Relaxed);
+                cancelled.push(worker.waker.clone());
+            }
+            if now >= *worker.cancelled_at.get_or_insert(now) + GRACE || !can_cancel {
+                (worker.call, worker.retired) = (None, true);
+                self.scheduler.finish_call(call, Err(Self::timeout_fault(&self.policy)), now);
+            }
+        }
+        cancelled
+    }
+
+    /// Has every present worker end at its next turn. Returns those to wake.
+    pub(crate) fn retire_all(&mut self) -> Vec<Waker> {
+        for (_, worker) in &mut self.workers {
+            (worker.retired, worker.summoned) = (true, false);
+        }
+        self.summoned = 0;
+        self.idle.drain(..).map(|key| self.workers[key].waker.clone()).collect()
+    }
+
+    pub(crate) fn close(&mut self) -> Vec<Waker> {
+        self.closed = true;
+        self.retire_all()
+    }
+}

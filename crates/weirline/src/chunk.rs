@@ -1,0 +1,129 @@
+//! Records of one partition, copied into one buffer so that the work is done per chunk.
+
+use std::hash::BuildHasher;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+
+use bytes::{Buf, BufMut, Bytes};
+
+use crate::Header;
+
+/// Seeded for each process, so that no producer can aim keys at one lane.
+static KEY_HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
+
+/// The length of a key, value or header value that is null.
+const NULL: u32 = u32::MAX;
+
+/// One record's place in the buffer, which holds its key, its value and then its headers.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry {
+    pub(crate) offset: i64,
+    /// Negative if the record has none.
+    pub(crate) timestamp: i64,
+    key_hash: u64,
+    start: usize,
+    key_len: u32,
+    value_len: u32,
+}
+
+fn length(bytes: Option<&[u8]>) -> u32 {
+    bytes.map_or(NULL, |bytes| bytes.len().try_into().expect("Kafka's lengths fit in 31 bits"))
+}
+
+fn span(start: usize, len: u32) -> Option<Range<usize>> {
+    (len != NULL).then(|| start..start + len as usize)
+}
+
+impl Entry {
+    pub(crate) fn key_hash(&self) -> Option<u64> {
+        (self.key_len != NULL).then_some(self.key_hash)
+    }
+
+    pub(crate) fn key(&self) -> Option<Range<usize>> {
+        span(self.start, self.key_len)
+    }
+
+    pub(crate) fn value(&self) -> Option<Range<usize>> {
+        span(self.key().map_or(self.start, |key| key.end), self.value_len)
+    }
+}
+
+pub(crate) struct Chunk {
+    pub(crate) topic: Arc<str>,
+    pub(crate) partition: i32,
+    pub(crate) data: Bytes,
+    pub(crate) entries: Vec<Entry>,
+}
+
+impl Chunk {
+    fn end_of(&self, index: usize) -> usize {
+        self.entries.get(index + 1).map_or(self.data.len(), |next| next.start)
+    }
+
+    pub(crate) fn headers(&self, index: usize) -> impl Iterator<Item = Header<'_>> {
+        let entry = &self.entries[index];
+        let start = entry.value().or(entry.key()).map_or(entry.start, |last| last.end);
+        let mut rest = &self.data[start..self.end_of(index)];
+        std::iter::from_fn(move || {
+            let (name_len, value_len) = (rest.try_get_u32_ne().ok()?, rest.get_u32_ne());
+            let mut take = |len| rest.split_off(..span(0, len)?.end);
+            Some(Header { name: take(name_len)?, value: take(value_len) })
+        })
+    }
+
+    /// A chunk with a copy of one record.
+    pub(crate) fn extract(&self, index: usize) -> Self {
+        let entry = self.entries[index];
+        Self {
+            topic: self.topic.clone(),
+            partition: self.partition,
+            data: Bytes::copy_from_slice(&self.data[entry.start..self.end_of(index)]),
+            entries: vec![Entry { start: 0, ..entry }],
+        }
+    }
+}
+
+pub(crate) struct ChunkWriter {
+    data: Vec<u8>,
+    entries: Vec<Entry>,
+}
+
+impl ChunkWriter {
+    pub(crate) fn with_capacity(records: usize, bytes: usize) -> Self {
+        Self { data: Vec::with_capacity(bytes), entries: Vec::with_capacity(records) }
+    }
+
+    pub(crate) fn push(
+        &mut self,
+        offset: i64,
+        timestamp: i64,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+    ) {
+        self.entries.push(Entry {
+            offset,
+            timestamp,
+            key_hash: key.map_or(0, |key| KEY_HASHER.hash_one(key)),
+            start: self.data.len(),
+            key_len: length(key),
+            value_len: length(value),
+        });
+        self.data.extend_from_slice(key.unwrap_or_default());
+        self.data.extend_from_slice(value.unwrap_or_default());
+    }
+
+    /// Adds a header to the last record pushed.
+    pub(crate) fn push_header(&mut self, header: Header<'_>) {
+        self.data.put_u32_ne(length(Some(header.name)));
+        self.data.put_u32_ne(length(header.value));
+        self.data.extend_from_slice(header.name);
+        self.data.extend_from_slice(header.value.unwrap_or_default());
+    }
+
+    /// The chunk, unless it would be empty.
+    pub(crate) fn finish(self, topic: Arc<str>, partition: i32) -> Option<Chunk> {
+        // Headers are not counted in advance, so the buffer may have grown past its need.
+        let data = self.data.into_boxed_slice().into();
+        (!self.entries.is_empty()).then(|| Chunk { topic, partition, data, entries: self.entries })
+    }
+}

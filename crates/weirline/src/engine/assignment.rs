@@ -1,0 +1,90 @@
+//! One partition, for as long as this member owns it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+use ractor::ActorRef;
+use tokio_util::sync::CancellationToken;
+use weirline_core::{PartitionId, Time};
+
+use super::mailbox::Mailbox;
+use super::partition_actor::{PartitionActor, PartitionMessage};
+use super::retry_actor::{RetryActor, RetryMessage};
+use super::shared::Shared;
+use super::starts::Starting;
+use super::supervisor::Supervisor;
+use crate::Error;
+use crate::kafka::TopicPartition;
+use crate::kafka::offsets::NO_EPOCH;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Offsets {
+    pub(crate) committed: i64,
+    pub(crate) end: i64,
+    /// When the commit last moved, or had nowhere to go.
+    pub(crate) moved_at: Time,
+}
+
+pub(crate) struct Assignment {
+    pub(crate) name: TopicPartition,
+    pub(crate) id: PartitionId,
+    pub(crate) start: i64,
+    pub(crate) mailbox: Arc<Mailbox>,
+    pub(crate) actor: ActorRef<PartitionMessage>,
+    pub(crate) retries: ActorRef<RetryMessage>,
+    pub(crate) offsets: Mutex<Offsets>,
+    pub(crate) on_hold: AtomicBool,
+    pub(crate) paused_in_client: AtomicBool,
+    /// Set once a drain has ended.
+    pub(crate) drained: CancellationToken,
+    /// Each leader epoch seen, by the first offset read in it.
+    leader_epochs: Mutex<BTreeMap<i64, i32>>,
+}
+
+impl Assignment {
+    pub(crate) async fn begin(
+        shared: &Arc<Shared>,
+        supervisor: &Supervisor,
+        starting: Starting,
+    ) -> Result<Arc<Self>, Error> {
+        let Starting { name, checkpoint, leader_epoch, end } = starting;
+        let start = checkpoint.offset;
+        let id = shared.update(|scheduler, now| scheduler.assign(checkpoint, now));
+        let mailbox = Arc::new(Mailbox::new(shared.held.clone()));
+        let actor = PartitionActor { shared: shared.clone(), id, mailbox: mailbox.clone() };
+        let assignment = Arc::new(Self {
+            name,
+            id,
+            start,
+            mailbox,
+            actor: supervisor.spawn(actor).await?,
+            retries: supervisor.spawn(RetryActor { shared: shared.clone(), id }).await?,
+            offsets: Mutex::new(Offsets { committed: start, end, moved_at: shared.now() }),
+            on_hold: AtomicBool::new(false),
+            paused_in_client: AtomicBool::new(false),
+            drained: CancellationToken::new(),
+            leader_epochs: Mutex::new(BTreeMap::from([(start - 1, leader_epoch)])),
+        });
+        shared.add_assignment(assignment.clone());
+        Ok(assignment)
+    }
+
+    /// Drops whatever is unsettled, and cancels its calls.
+    pub(crate) fn end(&self, shared: &Arc<Shared>) {
+        shared.remove_assignment(self.id);
+        self.actor.stop(None);
+        self.retries.stop(None);
+    }
+
+    pub(crate) fn note_leader_epoch(&self, from_offset: i64, epoch: i32) {
+        self.leader_epochs.lock().insert(from_offset, epoch);
+    }
+
+    /// The leader epoch of the last record read below `offset`.
+    pub(crate) fn leader_epoch_before(&self, offset: i64) -> i32 {
+        let epochs = self.leader_epochs.lock();
+        epochs.range(..offset).next_back().map_or(NO_EPOCH, |(_, &epoch)| epoch)
+    }
+}

@@ -1,0 +1,147 @@
+//! The commit coordinator: the one actor that commits, with one request in flight at a time.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ractor::rpc::CallResult;
+use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
+use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
+use weirline_core::PartitionId;
+
+use super::blocking;
+use super::shared::Shared;
+use crate::Error;
+use crate::kafka::context::Throttle;
+use crate::kafka::offsets::{self, Commit};
+use crate::kafka::{Consumer, inspection};
+
+/// The brokers' default for `offset.metadata.max.bytes`.
+const METADATA_LIMIT: usize = 4096;
+/// How often the lease is looked at, and a failed commit tried again.
+const TICK: Duration = Duration::from_millis(250);
+
+/// Commits what has changed, and answers whether the broker now has it all.
+pub(crate) struct Flush(RpcReplyPort<bool>);
+
+pub(crate) async fn flush(committer: &ActorRef<Flush>) -> bool {
+    matches!(committer.call(Flush, None).await, Ok(CallResult::Success(true)))
+}
+
+/// Commits at the interval, and sooner if the lease needs it.
+pub(crate) async fn keep_time(
+    shared: Arc<Shared>,
+    committer: ActorRef<Flush>,
+) -> Result<(), Error> {
+    let interval = shared.settings.commit_interval;
+    let mut due = shared.now() + interval;
+    loop {
+        tokio::time::sleep(due.saturating_sub(shared.now()).min(TICK)).await;
+        let now = shared.now();
+        if now >= due || shared.lease.lock().wants_renewal(now) {
+            due = now + if flush(&committer).await { interval } else { interval.min(TICK) };
+        }
+    }
+}
+
+pub(crate) struct Committer {
+    shared: Arc<Shared>,
+    consumer: Arc<Consumer>,
+    failures: Throttle,
+}
+
+pub(crate) struct Ledger {
+    confirmed: BTreeMap<PartitionId, Commit>,
+    metadata_limit: usize,
+}
+
+impl Committer {
+    pub(crate) fn new(shared: &Arc<Shared>, consumer: &Arc<Consumer>) -> Self {
+        Self { shared: shared.clone(), consumer: consumer.clone(), failures: Throttle::default() }
+    }
+
+    async fn commit(&self, ledger: &mut Ledger) -> KafkaResult<()> {
+        let sent_at = self.shared.now();
+        let must_prove_membership = self.shared.lease.lock().wants_renewal(sent_at);
+        let mut changed = Vec::new();
+        for assignment in self.shared.assignments() {
+            let checkpoint = self.shared.pool.lock().scheduler.checkpoint(assignment.id);
+            let Some(checkpoint) = checkpoint else { continue };
+            let commit = Commit {
+                offset: checkpoint.offset,
+                leader_epoch: assignment.leader_epoch_before(checkpoint.offset),
+                metadata: checkpoint.metadata(ledger.metadata_limit).into(),
+            };
+            let is_new = ledger.confirmed.get(&assignment.id) != Some(&commit);
+            if is_new || (must_prove_membership && changed.is_empty()) {
+                changed.push((assignment, commit));
+            }
+        }
+        ledger.confirmed.retain(|&id, _| self.shared.assignment(id).is_some());
+        if changed.is_empty() {
+            return Ok(());
+        }
+        let request: Vec<_> =
+            changed.iter().map(|(a, commit)| (a.name.clone(), commit.clone())).collect();
+        let answer =
+            blocking(&self.consumer, move |consumer| offsets::commit(consumer, &request)).await;
+        if let Err(error) = &answer {
+            if error.rdkafka_error_code() == Some(RDKafkaErrorCode::OffsetMetadataTooLarge) {
+                let longest = changed.iter().map(|(_, commit)| commit.metadata.len()).max();
+                ledger.metadata_limit = longest.unwrap_or(0).next_power_of_two() / 2;
+            }
+            // Some of it may have been stored.
+            ledger.confirmed.clear();
+            return answer;
+        }
+        self.shared.renew_lease(sent_at);
+        for (assignment, commit) in changed {
+            let mut offsets = assignment.offsets.lock();
+            if offsets.committed != commit.offset {
+                (offsets.committed, offsets.moved_at) = (commit.offset, sent_at);
+            }
+            ledger.confirmed.insert(assignment.id, commit);
+        }
+        Ok(())
+    }
+}
+
+impl Actor for Committer {
+    type Msg = Flush;
+    type State = Ledger;
+    type Arguments = ();
+
+    async fn pre_start(&self, _: ActorRef<Flush>, (): ()) -> Result<Ledger, ActorProcessingErr> {
+        Ok(Ledger { confirmed: BTreeMap::new(), metadata_limit: METADATA_LIMIT })
+    }
+
+    async fn handle(
+        &self,
+        _: ActorRef<Flush>,
+        Flush(reply): Flush,
+        ledger: &mut Ledger,
+    ) -> Result<(), ActorProcessingErr> {
+        let answer = loop {
+            let limit = ledger.metadata_limit;
+            let answer = self.commit(ledger).await;
+            if ledger.metadata_limit >= limit {
+                break answer;
+            }
+        };
+        use RDKafkaErrorCode::{IllegalGeneration, RebalanceInProgress, StaleMemberEpoch};
+        match answer.as_ref().map_err(|error| (error, error.rdkafka_error_code())) {
+            Ok(()) | Err((_, Some(RebalanceInProgress | IllegalGeneration | StaleMemberEpoch))) => {
+            }
+            Err((error, _)) if inspection::is_refusal(error) => {
+                self.shared.fail(inspection::group_refused(&self.shared.settings, error));
+            }
+            Err((error, _)) if self.failures.lets_through() => {
+                tracing::warn!("a commit failed, and will be tried again: {error}");
+            }
+            Err(_) => {}
+        }
+        // The caller may have reached its deadline and gone.
+        let _ = reply.send(answer.is_ok());
+        Ok(())
+    }
+}

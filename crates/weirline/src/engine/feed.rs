@@ -1,0 +1,210 @@
+//! Reads one partition's queue in the client, and posts it to the partition's actor in chunks.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crossbeam::sync::Unparker;
+use rdkafka::error::RDKafkaErrorCode;
+use weirline_core::{Load, Time, Valve};
+
+use super::assignment::Assignment;
+use super::gaps::OutOfRange;
+use super::mailbox::{BYTES_PER_RECORD, Mail};
+use super::partition_actor::PartitionMessage;
+use super::shared::Shared;
+use crate::chunk::ChunkWriter;
+use crate::kafka::Consumer;
+use crate::kafka::offsets::NO_EPOCH;
+use crate::kafka::properties::CLIENT_BYTES_PER_RECORD;
+use crate::kafka::raw::{Message, Queue};
+use crate::{Error, Tombstones};
+
+/// Large enough to spread the cost of a hand-over, small enough to free memory in fine steps.
+const CHUNK_BYTES: usize = 256 << 10;
+
+/// Why a partition can be read no further.
+pub(crate) enum Halt {
+    OutOfRange(OutOfRange),
+    Unreadable(Error),
+}
+
+pub(crate) struct Feed {
+    pub(crate) assignment: Arc<Assignment>,
+    pub(crate) valve: Valve,
+    /// The lowest offset not yet posted.
+    pub(crate) next: i64,
+    pub(crate) halted: bool,
+    pub(crate) unpinned_at: Time,
+    queue: Queue,
+    /// The queue may hold something.
+    has_arrivals: Arc<AtomicBool>,
+    /// The mean size in the last read.
+    record_bytes: usize,
+    leader_epoch: i32,
+}
+
+impl Feed {
+    pub(crate) fn open(
+        consumer: &Arc<Consumer>,
+        assignment: Arc<Assignment>,
+        poll_loop: Unparker,
+    ) -> Result<Self, Error> {
+        let has_arrivals = Arc::new(AtomicBool::new(true));
+        let flag = has_arrivals.clone();
+        let on_arrival = Box::new(move || {
+            flag.store(true, Ordering::Release);
+            poll_loop.unpark();
+        });
+        let mut queue = Queue::split(consumer, &assignment.name, on_arrival).ok_or_else(|| {
+            Error::Kafka(format!("the client has no queue for {}", assignment.name))
+        })?;
+        // The queue outlives an assignment, and an error left in it does not go stale by itself.
+        while !queue.read(1024).is_empty() {}
+        Ok(Self {
+            next: assignment.start,
+            assignment,
+            valve: Valve::default(),
+            halted: false,
+            unpinned_at: Time::ZERO,
+            queue,
+            has_arrivals,
+            record_bytes: 16 << 10,
+            leader_epoch: NO_EPOCH,
+        })
+    }
+
+    pub(crate) fn has_arrivals(&self) -> bool {
+        !self.halted && self.has_arrivals.load(Ordering::Acquire)
+    }
+
+    /// Without what the client has queued, which takes a lock to find out.
+    pub(crate) fn load(&self) -> Load {
+        let gauge = &self.assignment.mailbox.gauge;
+        let opened = gauge.opened.load(Ordering::Relaxed);
+        Load {
+            held: gauge.held.load(Ordering::Relaxed),
+            queued: 0,
+            unopened: gauge.sent.load(Ordering::Relaxed) - opened,
+            opened,
+            on_hold: self.assignment.on_hold.load(Ordering::Relaxed),
+        }
+    }
+
+    pub(crate) fn queued_bytes(&self) -> usize {
+        let queued = if self.has_arrivals() { self.queue.len() } else { 0 };
+        queued * (self.record_bytes + CLIENT_BYTES_PER_RECORD)
+    }
+
+    /// Reads one chunk of about `allowance` bytes at most, and says whether it could.
+    pub(crate) fn read(
+        &mut self,
+        shared: &Shared,
+        allowance: usize,
+        now: Time,
+    ) -> Result<bool, Halt> {
+        let mailbox = &self.assignment.mailbox;
+        if allowance == 0 || mailbox.queue.is_full() {
+            return Ok(false);
+        }
+        let most = (allowance.min(CHUNK_BYTES) / (self.record_bytes + BYTES_PER_RECORD)).max(1);
+        self.has_arrivals.store(false, Ordering::SeqCst);
+        let messages = self.queue.read(most);
+        if messages.len() == most {
+            self.has_arrivals.store(true, Ordering::Relaxed);
+        }
+
+        let size = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
+        let records = messages.iter().filter(|message| message.error().is_none());
+        let bytes = records.map(|message| size(message.key()) + size(message.value())).sum();
+        let mut copy = Copy {
+            shared,
+            assignment: &self.assignment,
+            writer: ChunkWriter::with_capacity(messages.len(), bytes),
+            next: self.next,
+            leader_epoch: &mut self.leader_epoch,
+        };
+        let outcome = messages.into_iter().try_for_each(|message| copy.take(&message));
+        let Copy { writer, next, .. } = copy;
+
+        if next > self.next {
+            self.next = next;
+            self.valve.was_read(now);
+            let name = &self.assignment.name;
+            let chunk = writer.finish(name.topic.clone(), name.partition).map(|chunk| {
+                self.record_bytes = chunk.data.len() / chunk.entries.len();
+                mailbox.hold(chunk)
+            });
+            let posted = mailbox.queue.push(Mail { chunk, fetched_to: next });
+            assert!(posted.is_ok(), "only the poll loop fills a mailbox");
+            // It fails only if the partition is being handed over.
+            let _ = self.assignment.actor.cast(PartitionMessage::Collect);
+        }
+        self.halted = outcome.is_err();
+        outcome.map(|()| true)
+    }
+}
+
+/// One read on its way into a chunk.
+struct Copy<'a> {
+    shared: &'a Shared,
+    assignment: &'a Arc<Assignment>,
+    writer: ChunkWriter,
+    next: i64,
+    leader_epoch: &'a mut i32,
+}
+
+impl Copy<'_> {
+    fn take(&mut self, message: &Message<'_>) -> Result<(), Halt> {
+        if let Some(code) = message.error() {
+            return self.take_error(code, message);
+        }
+        // The client repeats a record when it pauses itself for a rebalance in mid-read.
+        let offset = message.offset();
+        if offset < self.next {
+            return Ok(());
+        }
+        if message.leader_epoch() != *self.leader_epoch {
+            *self.leader_epoch = message.leader_epoch();
+            self.assignment.note_leader_epoch(offset, *self.leader_epoch);
+        }
+        if message.value().is_none() && self.shared.settings.tombstones == Tombstones::Skip {
+            self.shared.skipped.fetch_add(1, Ordering::Relaxed);
+        } else {
+            let headers =
+                message.headers().map_err(|code| self.unreadable(offset, &code.to_string()))?;
+            self.writer.push(offset, message.timestamp(), message.key(), message.value());
+            headers.for_each(|header| self.writer.push_header(header));
+        }
+        self.next = offset + 1;
+        Ok(())
+    }
+
+    #[cold]
+    fn take_error(&mut self, code: RDKafkaErrorCode, message: &Message<'_>) -> Result<(), Halt> {
+        use RDKafkaErrorCode::*;
+        let reason = || String::from_utf8_lossy(message.value().unwrap_or_default()).into_owned();
+        match code {
+            // Passes transaction markers and compacted tails, which no record would.
+            PartitionEOF => self.next = self.next.max(message.offset()),
+            AutoOffsetReset => {
+                let (assignment, wanted) = (self.assignment.clone(), self.next);
+                return Err(Halt::OutOfRange(OutOfRange { assignment, wanted, reason: reason() }));
+            }
+            // The client would skip the batch, or fetch it for ever.
+            BadMessage
+            | BadCompression
+            | NotImplemented
+            | InvalidMessage
+            | TopicAuthorizationFailed => {
+                return Err(self.unreadable(self.next, &reason()));
+            }
+            _ => tracing::debug!("{} will be fetched again: {}", self.assignment.name, reason()),
+        }
+        Ok(())
+    }
+
+    fn unreadable(&self, offset: i64, reason: &str) -> Halt {
+        let at = self.assignment.name.at(offset);
+        Halt::Unreadable(Error::Kafka(format!("cannot read {at}, and will not skip it: {reason}")))
+    }
+}

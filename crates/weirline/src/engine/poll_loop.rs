@@ -1,0 +1,318 @@
+//! The poll loop, on a thread of its own. It waits for no handler, lock, commit or broker.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crossbeam::channel::{Receiver, Sender};
+use crossbeam::sync::{Parker, Unparker};
+use rdkafka::Offset;
+use rdkafka::consumer::Consumer as _;
+use rdkafka::error::KafkaResult;
+use tokio::sync::{mpsc, oneshot};
+use weirline_core::{Intake, Load, Time};
+
+use super::assignment::Assignment;
+use super::feed::{Feed, Halt};
+use super::gaps::OutOfRange;
+use super::partition_actor::PartitionMessage;
+use super::shared::Shared;
+use crate::Error;
+use crate::kafka::context::{self, Rebalance};
+use crate::kafka::raw::Queue;
+use crate::kafka::{Consumer, TopicPartition, inspection, offsets};
+
+/// How soon the loop looks again for room, when records are waiting for some.
+const FULL_WAIT: Duration = Duration::from_millis(2);
+const PAUSED_WAIT: Duration = Duration::from_millis(10);
+const IDLE_WAIT: Duration = Duration::from_millis(100);
+const UNPIN_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(crate) enum Command {
+    /// Answers [`Rebalance::Assign`].
+    Assign(Vec<Arc<Assignment>>),
+    /// Answers [`Rebalance::Revoke`].
+    Unassign(Vec<TopicPartition>),
+    /// Fetches a halted partition again, from this assignment's start.
+    Restart(Arc<Assignment>),
+    Close,
+}
+
+pub(crate) enum Event {
+    Rebalance(Rebalance),
+    OutOfRange(OutOfRange),
+}
+
+/// The engine's end of the poll loop.
+pub(crate) struct PollLoop {
+    commands: Sender<Command>,
+    unparker: Unparker,
+    closed: oneshot::Receiver<()>,
+}
+
+impl PollLoop {
+    pub(crate) fn send(&self, command: Command) {
+        // If the loop has ended, the engine is stopping with its error.
+        let _ = self.commands.send(command);
+        self.unparker.unpark();
+    }
+
+    /// Leaves the group, which may take as long as the brokers are away.
+    pub(crate) async fn close(self) {
+        self.send(Command::Close);
+        let _ = self.closed.await;
+    }
+}
+
+pub(crate) fn spawn(
+    shared: Arc<Shared>,
+    consumer: Arc<Consumer>,
+    events: mpsc::UnboundedSender<Event>,
+) -> Result<PollLoop, Error> {
+    let (commands, inbox) = crossbeam::channel::unbounded();
+    let (report_closed, closed) = oneshot::channel::<()>();
+    let parker = Parker::new();
+    let unparker = parker.unparker().clone();
+    let thread = std::thread::Builder::new().name("weirline-poll".into()).spawn(move || {
+        let _dropped_last = report_closed;
+        let mut poller = Poller {
+            intake: Intake::new(shared.settings.memory),
+            feeds: Vec::new(),
+            unanswered: VecDeque::new(),
+            restarts: Vec::new(),
+            polled_at: Time::ZERO,
+            shared,
+            consumer,
+            events,
+            parker,
+        };
+        if let Err(error) = poller.run(&inbox) {
+            poller.shared.fail(error);
+            // The partitions stay with this member until the engine has made its last commit.
+            while !matches!(inbox.recv(), Ok(Command::Close) | Err(_)) {}
+        }
+        poller.leave();
+    });
+    thread.map_err(Error::internal)?;
+    Ok(PollLoop { commands, unparker, closed })
+}
+
+struct Poller {
+    shared: Arc<Shared>,
+    consumer: Arc<Consumer>,
+    events: mpsc::UnboundedSender<Event>,
+    parker: Parker,
+    intake: Intake,
+    feeds: Vec<Feed>,
+    /// For each rebalance that the client is waiting on, whether it is an assignment.
+    unanswered: VecDeque<bool>,
+    restarts: Vec<Arc<Assignment>>,
+    polled_at: Time,
+}
+
+fn refused(error: rdkafka::error::KafkaError) -> Error {
+    Error::Kafka(format!("the client refused a change to its partitions: {error}"))
+}
+
+impl Poller {
+    fn run(&mut self, commands: &Receiver<Command>) -> Result<(), Error> {
+        let unparker = self.parker.unparker().clone();
+        let main_queue = Queue::main(&self.consumer, Box::new(move || unparker.unpark()))
+            .ok_or(Error::internal("the client has no consumer queue"))?;
+        loop {
+            let now = self.shared.now();
+            let has_read = self.read_feeds(now)?;
+            self.serve_client(&main_queue, now)?;
+            loop {
+                match commands.try_recv() {
+                    Ok(Command::Assign(assignments)) => self.assign(assignments)?,
+                    Ok(Command::Unassign(names)) => self.unassign(&names)?,
+                    Ok(Command::Restart(assignment)) => self.restarts.push(assignment),
+                    Err(error) if error.is_empty() => break,
+                    Ok(Command::Close) | Err(_) => return Ok(()),
+                }
+            }
+            self.restart_halted()?;
+            self.regulate(now)?;
+            if !self.feeds.iter().any(Feed::has_arrivals) {
+                let any_paused = self.feeds.iter().any(|feed| feed.valve.is_paused());
+                self.parker.park_timeout(if any_paused { PAUSED_WAIT } else { IDLE_WAIT });
+            } else if !has_read {
+                self.parker.park_timeout(FULL_WAIT);
+            }
+        }
+    }
+
+    /// Serves the client's own events. This is what keeps the member in its group.
+    fn serve_client(&mut self, main_queue: &Queue, now: Time) -> Result<(), Error> {
+        // A poll that returns nothing may have served one event of several.
+        let due = usize::from(now >= self.polled_at + IDLE_WAIT);
+        for _ in 0..main_queue.len().max(due) {
+            self.polled_at = now;
+            match self.consumer.poll(Duration::ZERO) {
+                Some(Ok(_)) => {
+                    return Err(Error::internal("a record bypassed its partition's queue"));
+                }
+                Some(Err(error)) if inspection::is_refusal(&error) => {
+                    return Err(inspection::group_refused(&self.shared.settings, &error));
+                }
+                _ => {}
+            }
+            if let Some((_, why)) = self.consumer.client().fatal_error() {
+                return Err(Error::Kafka(format!("the Kafka client has failed for good: {why}")));
+            }
+            for rebalance in self.consumer.context().rebalances.lock().drain(..) {
+                self.unanswered.push_back(matches!(rebalance, Rebalance::Assign(_)));
+                // Nobody listens once the engine is stopping, and `leave` answers instead.
+                let _ = self.events.send(Event::Rebalance(rebalance));
+            }
+            if main_queue.len() > 0 {
+                self.parker.unparker().unpark();
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads one chunk from each partition that has records and room.
+    fn read_feeds(&mut self, now: Time) -> Result<bool, Error> {
+        let mut has_read = false;
+        for index in 0..self.feeds.len() {
+            let feed = &self.feeds[index];
+            if feed.has_arrivals() {
+                let allowance = match feed.valve.is_paused() {
+                    // Only stale messages are left, which any read frees.
+                    true => 1,
+                    false => self.intake.allowance(&feed.load(), self.shared.held.load(Relaxed)),
+                };
+                has_read |= self.read(index, allowance, now)?;
+            }
+        }
+        Ok(has_read)
+    }
+
+    fn read(&mut self, index: usize, allowance: usize, now: Time) -> Result<bool, Error> {
+        match self.feeds[index].read(&self.shared, allowance, now) {
+            Ok(has_read) => Ok(has_read),
+            Err(Halt::Unreadable(error)) => Err(error),
+            Err(Halt::OutOfRange(found)) => {
+                let _ = self.events.send(Event::OutOfRange(found));
+                Ok(false)
+            }
+        }
+    }
+
+    /// Pauses and resumes partitions in the client, as the memory budget decides.
+    fn regulate(&mut self, now: Time) -> Result<(), Error> {
+        let mut valves = Vec::with_capacity(self.feeds.len());
+        for feed in &mut self.feeds {
+            let load = Load { queued: feed.queued_bytes(), ..feed.load() };
+            let is_starved = load.queued > 0 && load.unopened == 0;
+            let interval = if is_starved { PAUSED_WAIT } else { UNPIN_INTERVAL };
+            if load.held > 0 && now >= feed.unpinned_at + interval {
+                feed.unpinned_at = now;
+                let _ = feed.assignment.actor.cast(PartitionMessage::Unpin);
+            }
+            valves.push((&mut feed.valve, load));
+        }
+        self.intake.review(&mut valves, now);
+
+        let changed = |paused: bool| {
+            let differs = |feed: &Feed| feed.assignment.paused_in_client.load(Relaxed) != paused;
+            let wanted = |feed: &Feed| feed.valve.is_paused() == paused && differs(feed);
+            (0..self.feeds.len()).filter(|&index| wanted(&self.feeds[index])).collect::<Vec<_>>()
+        };
+        let (to_pause, to_resume) = (changed(true), changed(false));
+        for &index in &to_pause {
+            while self.feeds[index].has_arrivals() {
+                let room =
+                    self.intake.salvage(&self.feeds[index].load(), self.shared.held.load(Relaxed));
+                if !self.read(index, room, now)? {
+                    break;
+                }
+            }
+        }
+        self.set_paused(&to_pause, true).and(self.set_paused(&to_resume, false)).map_err(refused)
+    }
+
+    fn set_paused(&self, indices: &[usize], paused: bool) -> KafkaResult<()> {
+        if indices.is_empty() {
+            return Ok(());
+        }
+        let assignments = || indices.iter().map(|&index| &self.feeds[index].assignment);
+        let list = offsets::list_at(assignments().map(|a| &a.name), Offset::Invalid);
+        if paused {
+            self.consumer.pause(&list)?;
+        } else {
+            self.consumer.resume(&list)?;
+            // A resume does not wake the client's broker threads, but any request does.
+            self.shared.survey_now.notify_one();
+        }
+        assignments().for_each(|assignment| assignment.paused_in_client.store(paused, Relaxed));
+        Ok(())
+    }
+
+    fn assign(&mut self, assignments: Vec<Arc<Assignment>>) -> Result<(), Error> {
+        self.unanswered.pop_front();
+        self.start_fetching(assignments)
+    }
+
+    /// Under the eager protocol, this restarts every partition that is assigned already.
+    fn start_fetching(&mut self, assignments: Vec<Arc<Assignment>>) -> Result<(), Error> {
+        let first_new = self.feeds.len();
+        for assignment in assignments {
+            self.feeds.push(Feed::open(
+                &self.consumer,
+                assignment,
+                self.parker.unparker().clone(),
+            )?);
+        }
+        let feeds =
+            &self.feeds[if context::is_incremental(&self.consumer) { first_new } else { 0 }..];
+        let list = offsets::list(feeds.iter().map(|Feed { assignment, next, .. }| {
+            (&assignment.name, Offset::Offset(*next), assignment.leader_epoch_before(*next))
+        }));
+        // The client's pause outlives an assignment.
+        let new = self.feeds[first_new..].iter().map(|feed| &feed.assignment.name);
+        self.consumer.resume(&offsets::list_at(new, Offset::Invalid)).map_err(refused)?;
+        context::assign(&self.consumer, &list).map_err(refused)
+    }
+
+    fn unassign(&mut self, names: &[TopicPartition]) -> Result<(), Error> {
+        self.unanswered.pop_front();
+        self.stop_fetching(names)
+    }
+
+    fn stop_fetching(&mut self, names: &[TopicPartition]) -> Result<(), Error> {
+        context::unassign(&self.consumer, &offsets::list_at(names, Offset::Invalid))
+            .map_err(refused)?;
+        self.feeds.retain(|feed| !names.contains(&feed.assignment.name));
+        self.restarts.retain(|assignment| !names.contains(&assignment.name));
+        Ok(())
+    }
+
+    /// Only assigning anew restarts a halted partition, and during a rebalance the client would
+    /// take that for the answer that it is waiting for.
+    fn restart_halted(&mut self) -> Result<(), Error> {
+        if self.restarts.is_empty() || !self.unanswered.is_empty() {
+            return Ok(());
+        }
+        let restarts = std::mem::take(&mut self.restarts);
+        self.stop_fetching(&restarts.iter().map(|a| a.name.clone()).collect::<Vec<_>>())?;
+        self.start_fetching(restarts)
+    }
+
+    fn leave(mut self) {
+        self.feeds.clear();
+        self.consumer.context().closing.store(true, Relaxed);
+        for &is_assignment in &self.unanswered {
+            context::decline(&self.consumer, is_assignment);
+        }
+        // The last owner closes the consumer, and that should be the thread that is waited for.
+        let mut consumer = self.consumer;
+        while let Err(shared) = Arc::try_unwrap(consumer) {
+            consumer = shared;
+            std::thread::sleep(FULL_WAIT);
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! What the engine's threads and actors have in common, and the way from a decision to its effect.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use parking_lot::{Mutex, MutexGuard};
+use ractor::ActorRef;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use weirline_core::{Effect, FailureKind, PartitionId, Scheduler, Time};
+
+use super::assignment::Assignment;
+use super::lease::Lease;
+use super::mailbox::Held;
+use super::publisher::Publish;
+use super::retry_actor::RetryMessage;
+use crate::calls::pool::{Pool, Summons};
+use crate::calls::threads::Threads;
+use crate::kafka::{TopicPartition, properties};
+use crate::settings::Settings;
+use crate::{Error, Record};
+
+pub(crate) struct Shared {
+    pub(crate) settings: Settings,
+    /// The poll loop never takes this lock, so nothing that a handler does can delay it.
+    pub(crate) pool: Mutex<Pool>,
+    pub(crate) threads: Threads,
+    pub(crate) lease: Mutex<Lease>,
+    pub(crate) stop: CancellationToken,
+    pub(crate) publisher: OnceLock<ActorRef<Publish>>,
+    /// Has the surveyor ask the brokers now.
+    pub(crate) survey_now: Notify,
+    /// Bytes in mailboxes and in the scheduler.
+    pub(crate) held: Arc<AtomicUsize>,
+    pub(crate) skipped: AtomicU64,
+    pub(crate) rebalances: AtomicU64,
+    pub(crate) lag_fall_per_second: Mutex<f64>,
+    assignments: Mutex<BTreeMap<PartitionId, Arc<Assignment>>>,
+    /// The partitions that an operator has paused.
+    holds: Mutex<BTreeSet<TopicPartition>>,
+    failure: Mutex<Option<Error>>,
+    origin: Instant,
+}
+
+impl Shared {
+    pub(crate) fn new(settings: Settings, threads: Threads, stop: CancellationToken) -> Self {
+        Self {
+            pool: Mutex::new(Pool::new(settings.policy)),
+            lease: Mutex::new(Lease::new(properties::session_timeout(&settings))),
+            settings,
+            threads,
+            stop,
+            publisher: OnceLock::new(),
+            survey_now: Notify::new(),
+            held: Arc::default(),
+            skipped: AtomicU64::new(0),
+            rebalances: AtomicU64::new(0),
+            lag_fall_per_second: Mutex::new(0.0),
+            assignments: Mutex::default(),
+            holds: Mutex::default(),
+            failure: Mutex::new(None),
+            origin: Instant::now(),
+        }
+    }
+
+    pub(crate) fn now(&self) -> Time {
+        self.origin.elapsed()
+    }
+
+    /// Stops the engine. The first failure is the one reported.
+    pub(crate) fn fail(&self, error: Error) {
+        self.failure.lock().get_or_insert(error);
+        self.stop.cancel();
+    }
+
+    pub(crate) fn take_failure(&self) -> Result<(), Error> {
+        self.failure.lock().take().map_or(Ok(()), Err)
+    }
+
+    /// Tells the scheduler something, and carries out what follows.
+    pub(crate) fn update<T>(
+        self: &Arc<Self>,
+        change: impl FnOnce(&mut Scheduler<Held>, Time) -> T,
+    ) -> T {
+        let mut pool = self.pool.lock();
+        let now = self.now();
+        let result = change(&mut pool.scheduler, now);
+        let summons = pool.summon(now);
+        self.release(pool, summons);
+        result
+    }
+
+    /// Unlocks the pool, and carries out what was decided under the lock.
+    #[inline]
+    pub(crate) fn release(
+        self: &Arc<Self>,
+        mut pool: MutexGuard<'_, Pool>,
+        summons: Option<Summons>,
+    ) {
+        let effects = pool.scheduler.take_effects();
+        drop(pool);
+        match summons {
+            None => {}
+            Some(Summons::Wake(waker)) => waker.wake(),
+            Some(Summons::Hire(badge)) => {
+                if let Err(error) = self.threads.hire(self.clone(), badge) {
+                    self.fail(Error::Internal(format!("no thread for the handler: {error}")));
+                }
+            }
+        }
+        effects.into_iter().for_each(|effect| self.carry_out(effect));
+    }
+
+    /// A send fails only if the actor has ended, with its partition or with the engine.
+    fn carry_out(&self, effect: Effect<Record>) {
+        match effect {
+            Effect::DeadLetter(ticket, casualty) => {
+                let _ = self.publisher.get().map(|actor| actor.cast(Publish(ticket, casualty)));
+            }
+            Effect::WakeAt(id, at) => {
+                let _ = self.assignment(id).map(|a| a.retries.cast(RetryMessage::WakeAt(at)));
+            }
+            Effect::Drained(id) => self.assignment(id).iter().for_each(|a| a.drained.cancel()),
+            // Any other failure's message may quote a payload.
+            Effect::SinkDown(fault) if fault.kind == FailureKind::Unavailable => {
+                tracing::warn!("the sink is unavailable, so records wait: {}", fault.message);
+            }
+            Effect::SinkDown(_) => tracing::warn!("every call is failing, so records wait"),
+            Effect::SinkUp => tracing::info!("the sink is back"),
+            Effect::BadRecord(bad) => self.fail(Error::BadRecord {
+                at: bad.record.position(),
+                class: bad.class.to_string(),
+                message: bad.message.to_string(),
+            }),
+            Effect::Fatal(last) => {
+                self.fail(Error::Fatal {
+                    at: last.record.position(),
+                    message: last.message.to_string(),
+                });
+            }
+        }
+    }
+
+    /// Notes that the group knew this member at `at`.
+    pub(crate) fn renew_lease(self: &Arc<Self>, at: Time) {
+        let valid_until = self.lease.lock().renew(at);
+        self.update(|scheduler, _| scheduler.set_member_until(valid_until));
+    }
+
+    pub(crate) fn assignment(&self, id: PartitionId) -> Option<Arc<Assignment>> {
+        self.assignments.lock().get(&id).cloned()
+    }
+
+    pub(crate) fn assignments(&self) -> Vec<Arc<Assignment>> {
+        self.assignments.lock().values().cloned().collect()
+    }
+
+    pub(crate) fn add_assignment(self: &Arc<Self>, assignment: Arc<Assignment>) {
+        let (id, on_hold) = (assignment.id, self.holds.lock().contains(&assignment.name));
+        self.assignments.lock().insert(id, assignment);
+        self.set_hold(id, on_hold);
+    }
+
+    pub(crate) fn remove_assignment(self: &Arc<Self>, id: PartitionId) {
+        self.assignments.lock().remove(&id);
+        let mut pool = self.pool.lock();
+        pool.scheduler.remove(id);
+        let cancelled = pool.cancel_overdue(self.now(), self.threads.can_cancel());
+        self.release(pool, None);
+        cancelled.into_iter().for_each(std::task::Waker::wake);
+    }
+
+    pub(crate) fn set_hold(self: &Arc<Self>, id: PartitionId, on_hold: bool) {
+        let Some(assignment) = self.assignment(id) else { return };
+        let mut holds = self.holds.lock();
+        match on_hold {
+            true => holds.insert(assignment.name.clone()),
+            false => holds.remove(&assignment.name),
+        };
+        assignment.on_hold.store(on_hold, Relaxed);
+        self.update(|scheduler, now| scheduler.set_paused(id, on_hold, now));
+    }
+}

@@ -1,0 +1,119 @@
+//! Watching and steering a running engine.
+
+use std::sync::{Arc, OnceLock};
+
+use tokio_util::sync::CancellationToken;
+use weirline_core::{EvictError, PartitionId};
+
+use crate::Status;
+use crate::engine::shared::Shared;
+
+/// Watches and steers an engine, from any thread. It is cheap to clone.
+///
+/// ```no_run
+/// # async fn example() -> Result<(), weirline::Error> {
+/// let engine = weirline::Engine::builder("localhost:9092", "billing").topic("payments");
+/// let handle = engine.handle();
+/// let running = tokio::spawn(engine.run(|_record| async { Ok(()) }));
+///
+/// for partition in handle.status().partitions {
+///     println!("{} {}: {:?}", partition.topic, partition.partition, partition.blocked_by);
+/// }
+/// handle.stop();
+/// running.await.unwrap()
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Handle {
+    pub(crate) shared: Arc<OnceLock<Arc<Shared>>>,
+    pub(crate) stop: CancellationToken,
+}
+
+/// Why the engine cannot do what a [`Handle`] asked.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ControlError {
+    /// Another member has the partition, or the engine is not running.
+    #[error("{topic}[{partition}] is not assigned to this engine")]
+    NotAssigned {
+        /// The topic asked for.
+        topic: String,
+        /// The partition asked for.
+        partition: i32,
+    },
+    /// The record is not one that can be evicted.
+    #[error("cannot evict offset {offset}: {reason}")]
+    NotEvictable {
+        /// The offset asked for.
+        offset: i64,
+        /// Why not.
+        reason: String,
+    },
+}
+
+impl Handle {
+    pub(crate) fn new() -> Self {
+        Self { shared: Arc::default(), stop: CancellationToken::new() }
+    }
+
+    /// The engine's state, in all and by partition. After the run, its final counts.
+    pub fn status(&self) -> Status {
+        self.shared.get().map_or_else(Status::default, |shared| Status::of(shared))
+    }
+
+    /// Starts a graceful stop.
+    pub fn stop(&self) {
+        self.stop.cancel();
+    }
+
+    /// Starts no more calls for a partition, and stops fetching it. The hold lasts until
+    /// [`resume`](Self::resume), also if the partition leaves this engine and comes back.
+    pub fn pause(&self, topic: &str, partition: i32) -> Result<(), ControlError> {
+        let (shared, id) = self.find(topic, partition)?;
+        shared.set_hold(id, true);
+        Ok(())
+    }
+
+    /// Ends a [`pause`](Self::pause).
+    pub fn resume(&self, topic: &str, partition: i32) -> Result<(), ControlError> {
+        let (shared, id) = self.find(topic, partition)?;
+        shared.set_hold(id, false);
+        Ok(())
+    }
+
+    /// Permits `count` more dead letters, which releases records of a `rejecting` engine.
+    pub fn allow_dead_letters(&self, count: u64) {
+        if let Some(shared) = self.shared.get() {
+            shared.update(|scheduler, _| scheduler.allow_dead_letters(count));
+        }
+    }
+
+    /// Sends a stuck record to the dead-letter topic, as `Evicted`. A running call is cancelled.
+    /// [`BlockedBy`](crate::BlockedBy) gives the offset.
+    pub fn evict(&self, topic: &str, partition: i32, offset: i64) -> Result<(), ControlError> {
+        let (shared, id) = self.find(topic, partition)?;
+        let refused =
+            |why: EvictError| ControlError::NotEvictable { offset, reason: why.to_string() };
+        shared.update(|scheduler, now| scheduler.evict(id, offset, now)).map_err(refused)
+    }
+
+    fn find(
+        &self,
+        topic: &str,
+        partition: i32,
+    ) -> Result<(&Arc<Shared>, PartitionId), ControlError> {
+        let found = self.shared.get().and_then(|shared| {
+            let mut assignments = shared.assignments().into_iter();
+            let wanted =
+                assignments.find(|a| (&*a.name.topic, a.name.partition) == (topic, partition));
+            Some((shared, wanted?.id))
+        });
+        found.ok_or_else(|| ControlError::NotAssigned { topic: topic.into(), partition })
+    }
+}
+
+impl std::fmt::Debug for Handle {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Handle").finish_non_exhaustive()
+    }
+}

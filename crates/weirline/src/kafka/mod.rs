@@ -1,0 +1,39 @@
+//! Everything that talks to the Kafka client.
+
+pub(crate) mod context;
+pub(crate) mod inspection;
+pub(crate) mod offsets;
+pub(crate) mod properties;
+#[allow(unsafe_code)]
+pub(crate) mod raw;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) type Consumer = rdkafka::consumer::BaseConsumer<context::Context>;
+
+/// How long a request that someone is waiting for may take.
+pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct TopicPartition {
+    pub(crate) topic: Arc<str>,
+    pub(crate) partition: i32,
+}
+
+impl TopicPartition {
+    pub(crate) fn of(element: &rdkafka::topic_partition_list::TopicPartitionListElem<'_>) -> Self {
+        Self { topic: element.topic().into(), partition: element.partition() }
+    }
+
+    pub(crate) fn at(&self, offset: i64) -> crate::Position {
+        crate::Position { topic: self.topic.to_string(), partition: self.partition, offset }
+    }
+}
+
+impl fmt::Display for TopicPartition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}[{}]", self.topic, self.partition)
+    }
+}

@@ -1,0 +1,223 @@
+//! The librdkafka settings of each client: the engine's tuning, then the user's, then those that
+//! its promises rest on.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rdkafka::ClientConfig;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::KafkaError;
+
+use crate::Problem;
+use crate::error::suggestion;
+use crate::settings::Settings;
+
+/// What the client spends on each queued record, beyond its bytes.
+pub(crate) const CLIENT_BYTES_PER_RECORD: usize = 400;
+
+const DEFAULT_SESSION: Duration = Duration::from_secs(45);
+const DEFAULT_MAX_POLL: Duration = Duration::from_secs(300);
+
+/// Properties that users cannot change: the name, the values that do no harm, and why.
+const RESERVED: &[(&str, &[&str], &str)] = &[
+    ("enable.auto.commit", &["false"], "auto commit would commit records that are not settled"),
+    ("auto.commit.enable", &["false"], "auto commit would commit records that are not settled"),
+    ("enable.auto.offset.store", &["false"], "the engine decides which offsets are safe"),
+    ("auto.offset.reset", &["error"], "it would hide lost records; use `start` and `on_gap`"),
+    ("enable.partition.eof", &["true"], "the engine needs it to commit past transaction markers"),
+    ("group.id", &[], "set the group itself instead"),
+    ("bootstrap.servers", &[], "set the brokers themselves instead"),
+    ("metadata.broker.list", &[], "set the brokers themselves instead"),
+    ("acks", &["all", "-1"], "a dead letter counts only once every replica has it"),
+    (
+        "request.required.acks",
+        &["all", "-1"],
+        "a dead letter counts only once every replica has it",
+    ),
+    ("delivery.report.only.error", &["false"], "a dead letter counts only once it is confirmed"),
+    ("transactional.id", &[], "the engine's producer does not use transactions"),
+];
+
+/// Offered as corrections.
+const COMMON: &[&str] = &[
+    "check.crcs",
+    "client.id",
+    "client.rack",
+    "compression.type",
+    "fetch.max.bytes",
+    "fetch.min.bytes",
+    "fetch.wait.max.ms",
+    "group.instance.id",
+    "group.protocol",
+    "group.remote.assignor",
+    "heartbeat.interval.ms",
+    "isolation.level",
+    "linger.ms",
+    "max.partition.fetch.bytes",
+    "max.poll.interval.ms",
+    "message.max.bytes",
+    "partition.assignment.strategy",
+    "sasl.mechanism",
+    "sasl.password",
+    "sasl.username",
+    "security.protocol",
+    "session.timeout.ms",
+    "socket.timeout.ms",
+    "ssl.ca.location",
+    "ssl.certificate.location",
+    "ssl.key.location",
+    "ssl.key.password",
+];
+
+/// librdkafka applies a config in no fixed order, so a default must not meet its own alias.
+const ALIASES: &[(&str, &str)] = &[
+    ("max.partition.fetch.bytes", "fetch.message.max.bytes"),
+    ("linger.ms", "queue.buffering.max.ms"),
+    ("message.timeout.ms", "delivery.timeout.ms"),
+];
+
+pub(crate) fn problems(settings: &Settings) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    let sections = [("kafka", &settings.properties), ("source", &settings.consumer_properties)];
+    for (section, properties) in sections {
+        for (name, value) in properties {
+            if let Some(message) = fault_of(name, value).or_else(|| conflict(settings, name)) {
+                let setting = [section, "properties", name].map(String::from).into();
+                problems.push(Problem { setting, message });
+            }
+        }
+    }
+    problems
+}
+
+fn fault_of(name: &str, value: &str) -> Option<String> {
+    let bare_name = name.strip_prefix("topic.").unwrap_or(name);
+    if let Some((_, harmless, why)) = RESERVED.iter().find(|(reserved, ..)| *reserved == bare_name)
+    {
+        return (!harmless.contains(&value)).then(|| format!("cannot be set: {why}"));
+    }
+    // The wrapper's own message quotes the value, which may be a secret.
+    match ClientConfig::new().set(name, value).create_native_config().err()? {
+        KafkaError::ClientConfig(_, why, ..) if why.starts_with("No such") => Some(format!(
+            "librdkafka has no such property.{}",
+            suggestion(name, COMMON.iter().copied())
+        )),
+        KafkaError::ClientConfig(_, why, ..) => Some(why.trim().into()),
+        _ => Some("it holds a NUL character".into()),
+    }
+}
+
+fn conflict(settings: &Settings, name: &str) -> Option<String> {
+    let classic_only =
+        ["session.timeout.ms", "heartbeat.interval.ms", "partition.assignment.strategy"];
+    if !is_classic(settings) {
+        let why = "with group.protocol = \"consumer\" the broker sets this; remove it";
+        return classic_only.contains(&name).then(|| why.into());
+    }
+    (name == "session.timeout.ms" && session_timeout(settings) > max_poll_interval(settings))
+        .then(|| "must not be longer than max.poll.interval.ms".into())
+}
+
+fn consumer_property<'a>(settings: &'a Settings, name: &str) -> Option<&'a str> {
+    settings.consumer_properties.get(name).or(settings.properties.get(name)).map(String::as_str)
+}
+
+fn milliseconds(settings: &Settings, name: &str) -> Option<Duration> {
+    Some(Duration::from_millis(consumer_property(settings, name)?.parse().ok()?))
+}
+
+fn is_classic(settings: &Settings) -> bool {
+    consumer_property(settings, "group.protocol")
+        .is_none_or(|p| !p.eq_ignore_ascii_case("consumer"))
+}
+
+pub(crate) fn max_poll_interval(settings: &Settings) -> Duration {
+    milliseconds(settings, "max.poll.interval.ms").unwrap_or(DEFAULT_MAX_POLL)
+}
+
+/// Under the consumer protocol the broker sets it, to no less than this unless told otherwise.
+pub(crate) fn session_timeout(settings: &Settings) -> Duration {
+    let default = DEFAULT_SESSION.min(max_poll_interval(settings));
+    milliseconds(settings, "session.timeout.ms").unwrap_or(default)
+}
+
+fn client(
+    settings: &Settings,
+    defaults: &[(&str, String)],
+    own: &BTreeMap<String, String>,
+) -> ClientConfig {
+    let mut config = ClientConfig::new();
+    config.set("client.id", "weirline").set("allow.auto.create.topics", "false");
+    config.set("reconnect.backoff.max.ms", "2000").set("socket.keepalive.enable", "true");
+    for (name, value) in defaults {
+        config.set(*name, value);
+    }
+    for (name, value) in settings.properties.iter().chain(own) {
+        if let Some((default, _)) = ALIASES.iter().find(|(_, alias)| alias == name) {
+            config.remove(default);
+        }
+        config.set(name, value);
+    }
+    let debugs = config.get("debug").is_some();
+    config.set_log_level(if debugs { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Warning });
+    config.set("bootstrap.servers", &settings.brokers);
+    config
+}
+
+/// `partitions` is how many the topics have, as this member may get them all.
+pub(crate) fn consumer(settings: &Settings, partitions: usize) -> ClientConfig {
+    // A partition's own queue. It has room for more than one fetch even among very many, because
+    // the client leaves a partition whose queue is full out of its next long poll.
+    let memory = settings.memory.min(1 << 30);
+    let queue = (memory / 8 * 3 / partitions.max(1)).clamp(memory / 32, memory / 8);
+    let fetch = (memory / 64).clamp(16 << 10, 16 << 20);
+    let mut defaults = vec![
+        ("check.crcs", "true".into()),
+        ("queued.min.messages", (queue / CLIENT_BYTES_PER_RECORD).max(1).to_string()),
+        ("queued.max.messages.kbytes", (queue / 3 / 1024).max(1).to_string()),
+        ("max.partition.fetch.bytes", (queue / 8).clamp(1 << 10, fetch).to_string()),
+        ("fetch.max.bytes", fetch.to_string()),
+        // The client wants it no larger than a fetch. It limits requests, not fetched records.
+        ("message.max.bytes", fetch.min(1_000_000).to_string()),
+        ("fetch.queue.backoff.ms", "2".into()),
+        ("fetch.wait.max.ms", "50".into()),
+        ("topic.metadata.refresh.interval.ms", "10000".into()),
+    ];
+    if is_classic(settings) {
+        let session = session_timeout(settings).as_millis();
+        defaults.extend([
+            ("group.protocol", "classic".into()),
+            ("partition.assignment.strategy", "cooperative-sticky".into()),
+            ("session.timeout.ms", session.to_string()),
+            ("heartbeat.interval.ms", (session / 3).clamp(1, 1000).to_string()),
+        ]);
+    }
+    let mut config = client(settings, &defaults, &settings.consumer_properties);
+    let largest = |name| config.get(name).and_then(|value| value.parse::<u64>().ok());
+    if consumer_property(settings, "fetch.max.bytes").is_none() {
+        let least = largest("fetch.max.bytes").max(largest("message.max.bytes"));
+        config.set("fetch.max.bytes", least.unwrap_or_default().to_string());
+    }
+    config.set("group.id", &settings.group).set("auto.offset.reset", "error");
+    config.set("enable.auto.commit", "false").set("enable.auto.offset.store", "false");
+    config.set("enable.partition.eof", "true");
+    config
+}
+
+pub(crate) fn producer(settings: &Settings) -> ClientConfig {
+    let defaults = [
+        ("enable.idempotence", "true"),
+        ("linger.ms", "0"),
+        ("message.timeout.ms", "30000"),
+        // The topic's own limit decides what fits.
+        ("message.max.bytes", "1000000000"),
+        ("partitioner", "murmur2_random"),
+    ];
+    let mut config = client(settings, &defaults.map(|(k, v)| (k, v.into())), &BTreeMap::new());
+    config.set("acks", "all");
+    config
+}
+
+pub(crate) fn admin(settings: &Settings) -> ClientConfig {
+    client(settings, &[], &BTreeMap::new())
+}

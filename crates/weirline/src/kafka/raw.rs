@@ -1,0 +1,270 @@
+//! The calls to librdkafka that its Rust wrapper lacks. All of the crate's `unsafe` is here.
+//!
+//! The wrapper reads one message at a time, at about twice the cost of a batch read. It panics on
+//! header names and commit metadata that are not UTF-8, and knows no leader epochs or topic ids.
+
+use std::ffi::{CString, c_void};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdkafka::TopicPartitionList;
+use rdkafka::bindings as sys;
+use rdkafka::consumer::Consumer as _;
+use rdkafka::error::RDKafkaErrorCode;
+use rdkafka::message::{BorrowedHeaders, OwnedHeaders};
+
+use super::{Consumer, TopicPartition};
+use crate::Header;
+
+type Callback = Box<dyn Fn() + Send + Sync>;
+
+/// # Safety
+/// `data` is null, or points to `len` bytes that stay unchanged for `'a`.
+unsafe fn bytes<'a>(data: *const c_void, len: usize) -> Option<&'a [u8]> {
+    // SAFETY: the caller's promise.
+    (!data.is_null()).then(|| unsafe { std::slice::from_raw_parts(data.cast(), len) })
+}
+
+/// One of a consumer's queues. It keeps the consumer alive, as librdkafka requires.
+pub(crate) struct Queue {
+    queue: NonNull<sys::rd_kafka_queue_t>,
+    _on_arrival: Box<Callback>,
+    _consumer: Arc<Consumer>,
+}
+
+impl Queue {
+    /// The queue that `poll` serves. `on_arrival` runs under the queue's lock, so it must only
+    /// wake something. It runs when the queue stops being empty.
+    pub(crate) fn main(consumer: &Arc<Consumer>, on_arrival: Callback) -> Option<Self> {
+        // SAFETY: the client is alive.
+        let queue = unsafe { sys::rd_kafka_queue_get_consumer(consumer.client().native_ptr()) };
+        Some(Self::watch(consumer, NonNull::new(queue)?, on_arrival))
+    }
+
+    /// Splits a partition's records off the main queue. Do this before assigning it.
+    pub(crate) fn split(
+        consumer: &Arc<Consumer>,
+        name: &TopicPartition,
+        on_arrival: Callback,
+    ) -> Option<Self> {
+        let (client, topic) = (consumer.client().native_ptr(), CString::new(&*name.topic).ok()?);
+        // SAFETY: the client is alive, and the name is copied.
+        let queue =
+            unsafe { sys::rd_kafka_queue_get_partition(client, topic.as_ptr(), name.partition) };
+        let queue = NonNull::new(queue)?;
+        // SAFETY: the queue was just made, and a null destination ends forwarding.
+        unsafe { sys::rd_kafka_queue_forward(queue.as_ptr(), ptr::null_mut()) };
+        Some(Self::watch(consumer, queue, on_arrival))
+    }
+
+    fn watch(consumer: &Arc<Consumer>, queue: NonNull<sys::rd_kafka_queue_t>, f: Callback) -> Self {
+        unsafe extern "C" fn call(_: *mut sys::rd_kafka_t, callback: *mut c_void) {
+            // SAFETY: it is the pointer given below.
+            unsafe { (*callback.cast::<Callback>())() }
+        }
+        let on_arrival = Box::new(f);
+        let callback = ptr::from_ref::<Callback>(&on_arrival).cast_mut().cast();
+        // SAFETY: the callback has a fixed address, and is unregistered before it is freed.
+        unsafe { sys::rd_kafka_queue_cb_event_enable(queue.as_ptr(), Some(call), callback) };
+        Self { queue, _on_arrival: on_arrival, _consumer: consumer.clone() }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        // SAFETY: the queue is alive.
+        unsafe { sys::rd_kafka_queue_length(self.queue.as_ptr()) }
+    }
+
+    /// Takes up to `most` messages that are already there. Only for a partition's queue.
+    pub(crate) fn read(&mut self, most: usize) -> Vec<Message<'_>> {
+        let mut messages = Vec::<Message<'_>>::with_capacity(most);
+        // SAFETY: a `Message` is a pointer, the buffer has room for `most`, and the first `count`
+        // are written. `&mut self` keeps this call from running twice at once.
+        unsafe {
+            let buffer = messages.as_mut_ptr().cast();
+            let count = sys::rd_kafka_consume_batch_queue(self.queue.as_ptr(), 0, buffer, most);
+            messages.set_len(count.max(0) as usize);
+        }
+        messages
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: unregistering takes the queue's lock, so no callback is running after it.
+        unsafe {
+            sys::rd_kafka_queue_cb_event_enable(self.queue.as_ptr(), None, ptr::null_mut());
+            sys::rd_kafka_queue_destroy(self.queue.as_ptr());
+        }
+    }
+}
+
+/// A record, or an error in its place.
+#[repr(transparent)]
+pub(crate) struct Message<'a>(
+    NonNull<sys::rd_kafka_message_t>,
+    std::marker::PhantomData<&'a Queue>,
+);
+
+impl Message<'_> {
+    fn fields(&self) -> &sys::rd_kafka_message_t {
+        // SAFETY: the message is alive until it is dropped.
+        unsafe { self.0.as_ref() }
+    }
+
+    /// If there is one, the value is its text.
+    pub(crate) fn error(&self) -> Option<RDKafkaErrorCode> {
+        let error = self.fields().err;
+        (error != sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR).then(|| error.into())
+    }
+
+    pub(crate) fn offset(&self) -> i64 {
+        self.fields().offset
+    }
+
+    pub(crate) fn key(&self) -> Option<&[u8]> {
+        // SAFETY: the message owns its key.
+        unsafe { bytes(self.fields().key, self.fields().key_len) }
+    }
+
+    pub(crate) fn value(&self) -> Option<&[u8]> {
+        // SAFETY: the message owns its value.
+        unsafe { bytes(self.fields().payload, self.fields().len) }
+    }
+
+    pub(crate) fn timestamp(&self) -> i64 {
+        // SAFETY: the message is alive, and the type is optional.
+        unsafe { sys::rd_kafka_message_timestamp(self.0.as_ptr(), ptr::null_mut()) }
+    }
+
+    pub(crate) fn leader_epoch(&self) -> i32 {
+        // SAFETY: the message is alive.
+        unsafe { sys::rd_kafka_message_leader_epoch(self.0.as_ptr()) }
+    }
+
+    /// Fails if the record has headers that the client cannot parse.
+    pub(crate) fn headers(&self) -> Result<impl Iterator<Item = Header<'_>>, RDKafkaErrorCode> {
+        let mut headers = ptr::null_mut();
+        // SAFETY: the message is alive and not `Sync`, so the lazy parse cannot race.
+        let count = match unsafe { sys::rd_kafka_message_headers(self.0.as_ptr(), &mut headers) } {
+            sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR__NOENT => 0,
+            // SAFETY: the call has set `headers`.
+            sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR => unsafe {
+                sys::rd_kafka_header_cnt(headers)
+            },
+            error => return Err(error.into()),
+        };
+        Ok((0..count).map(move |index| {
+            let (mut name, mut value, mut value_len) = (ptr::null(), ptr::null(), 0);
+            // SAFETY: the index is in range, and the message owns its headers. A name may hold a
+            // NUL, and no call gives its length. In `rd_kafka_header_t` the name follows its length
+            // and one pointer; the manifest pins the librdkafka release that this is checked for.
+            unsafe {
+                sys::rd_kafka_header_get_all(headers, index, &mut name, &mut value, &mut value_len);
+                let name = bytes(name.cast(), name.cast::<usize>().sub(2).read());
+                Header { name: name.unwrap_or_default(), value: bytes(value, value_len) }
+            }
+        }))
+    }
+}
+
+impl Drop for Message<'_> {
+    fn drop(&mut self) {
+        // SAFETY: this is the only owner.
+        unsafe { sys::rd_kafka_message_destroy(self.0.as_ptr()) }
+    }
+}
+
+/// Headers for a producer, with names of any bytes.
+pub(crate) fn owned_headers<'a>(headers: impl Iterator<Item = Header<'a>>) -> OwnedHeaders {
+    let owned = OwnedHeaders::new();
+    let list = ptr::from_ref::<BorrowedHeaders>(owned.as_borrowed()).cast_mut().cast();
+    for Header { name, value } in headers {
+        let (value, value_len) = value.map_or((ptr::null(), 0), |v| (v.as_ptr(), v.len() as isize));
+        // SAFETY: `BorrowedHeaders` is the wrapper's zero-sized stand-in at the list's address,
+        // nothing else has the list yet, and both slices are copied.
+        unsafe {
+            sys::rd_kafka_header_add(
+                list,
+                name.as_ptr().cast(),
+                name.len() as isize,
+                value.cast(),
+                value_len,
+            );
+        }
+    }
+    owned
+}
+
+fn element(list: &TopicPartitionList, index: usize) -> *mut sys::rd_kafka_topic_partition_t {
+    assert!(index < list.count());
+    // SAFETY: the list is alive, and the index is in range.
+    unsafe { (*list.ptr()).elems.add(index) }
+}
+
+/// The metadata and leader epoch of a commit.
+pub(crate) fn commit_details(list: &TopicPartitionList, index: usize) -> (&[u8], i32) {
+    let element = element(list, index);
+    // SAFETY: the list owns the element and its metadata.
+    unsafe {
+        let metadata = bytes((*element).metadata, (*element).metadata_size).unwrap_or_default();
+        (metadata, sys::rd_kafka_topic_partition_get_leader_epoch(element))
+    }
+}
+
+pub(crate) fn set_leader_epoch(list: &mut TopicPartitionList, index: usize, epoch: i32) {
+    // SAFETY: the element is alive, and borrowed mutably with its list.
+    unsafe { sys::rd_kafka_topic_partition_set_leader_epoch(element(list, index), epoch) }
+}
+
+/// Asks a broker for a topic's id, and gives half of its bits: 0 if the broker has no ids.
+pub(crate) fn topic_id(
+    consumer: &Consumer,
+    topic: &str,
+    timeout: Duration,
+) -> Result<u64, RDKafkaErrorCode> {
+    let client = consumer.client().native_ptr();
+    let topic = CString::new(topic).map_err(|_| RDKafkaErrorCode::InvalidTopic)?;
+    let timeout_ms = timeout.as_millis() as i32;
+    // SAFETY: each object is made, used and destroyed here, in that order. The request copies its
+    // arguments, and the answer is read before its event is destroyed.
+    unsafe {
+        let options = sys::rd_kafka_AdminOptions_new(
+            client,
+            sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS,
+        );
+        sys::rd_kafka_AdminOptions_set_request_timeout(options, timeout_ms, ptr::null_mut(), 0);
+        let topics = sys::rd_kafka_TopicCollection_of_topic_names(&mut topic.as_ptr(), 1);
+        let queue = sys::rd_kafka_queue_new(client);
+        sys::rd_kafka_DescribeTopics(client, topics, options, queue);
+        let event = sys::rd_kafka_queue_poll(queue, -1);
+        let id = described_id(event);
+        sys::rd_kafka_event_destroy(event);
+        sys::rd_kafka_queue_destroy(queue);
+        sys::rd_kafka_TopicCollection_destroy(topics);
+        sys::rd_kafka_AdminOptions_destroy(options);
+        id
+    }
+}
+
+/// # Safety
+/// `event` is a live answer to `rd_kafka_DescribeTopics`.
+unsafe fn described_id(event: *mut sys::rd_kafka_event_t) -> Result<u64, RDKafkaErrorCode> {
+    let ok = |error: sys::rd_kafka_resp_err_t| match error.into() {
+        RDKafkaErrorCode::NoError => Ok(()),
+        error => Err(error),
+    };
+    // SAFETY: the event owns all that is read, and a null error reads as no error.
+    unsafe {
+        ok(sys::rd_kafka_event_error(event))?;
+        let mut count = 0;
+        let result = sys::rd_kafka_event_DescribeTopics_result(event);
+        let topics = sys::rd_kafka_DescribeTopics_result_topics(result, &mut count);
+        if count == 0 {
+            return Err(RDKafkaErrorCode::BadMessage);
+        }
+        ok(sys::rd_kafka_error_code(sys::rd_kafka_TopicDescription_error(*topics)))?;
+        let id = sys::rd_kafka_TopicDescription_topic_id(*topics);
+        Ok(sys::rd_kafka_Uuid_least_significant_bits(id) as u64)
+    }
+}

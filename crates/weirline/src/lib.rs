@@ -1,0 +1,50 @@
+//! A Kafka consumer engine in which a bad record fails alone.
+//!
+//! You write a handler. The engine runs it on many keys at once, in strict order for each key,
+//! retries what fails, sets aside what cannot succeed, and commits only what is safe.
+//!
+//! ```no_run
+//! use weirline::{Engine, Failure, Record};
+//! # #[derive(serde::Deserialize)] struct Payment {}
+//! # async fn charge(_: String, _: Payment) -> std::io::Result<()> { Ok(()) }
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<(), weirline::Error> {
+//!     Engine::builder("localhost:9092", "billing") // brokers, group
+//!         .topic("payments")
+//!         .concurrency(256)
+//!         .run(|record: Record| async move {
+//!             let payment: Payment = record.json()?; // bad JSON is a rejection
+//!             charge(record.id(), payment).await.map_err(Failure::retry)
+//!         })
+//!         .await
+//! }
+//! ```
+//!
+//! [`Builder`] has the settings and the handler forms, [`Failure`] tells the engine what a failure
+//! means, and [`Handle`] watches and steers a running engine.
+//!
+//! The engine installs no signal handler or log subscriber, and opens no port. It logs through
+//! [`tracing`], without keys or payloads.
+
+mod builder;
+mod calls;
+mod chunk;
+mod engine;
+mod error;
+mod failure;
+mod handle;
+mod kafka;
+mod record;
+mod settings;
+mod status;
+
+pub use builder::{Builder, Engine};
+pub use error::{Error, Position, Problem};
+pub use failure::Failure;
+pub use handle::{ControlError, Handle};
+pub use kafka::inspection::{DeadLetterTopic, Inspection, PartitionStart};
+pub use record::{Header, Record, RecordBuilder};
+pub use settings::{OnGap, Payload, Start, Tombstones};
+pub use status::{BlockedBy, Latency, PartitionStatus, State, Status};
+pub use weirline_core::{DeadLetterPolicy, FailureKind, Ordering};

@@ -1,0 +1,163 @@
+//! The engine's settings, their defaults and their limits.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Deserialize;
+use weirline_core::{DeadLetterPolicy, Policy};
+
+use crate::Problem;
+use crate::kafka::properties;
+
+const MOST_CONCURRENCY: usize = 1_000_000;
+const LEAST_MEMORY: usize = 64 << 10;
+/// Longer durations are cut to this, which keeps clock arithmetic from overflowing.
+pub(crate) const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+
+/// Where a group with no commit begins.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Start {
+    /// At the oldest record kept.
+    #[default]
+    Earliest,
+    /// At the first record produced after its first start.
+    Latest,
+}
+
+/// What happens to a record whose value is null.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Tombstones {
+    /// The handler gets it.
+    #[default]
+    Deliver,
+    /// It is counted as skipped, and committed.
+    Skip,
+    /// It is a bad record.
+    Reject,
+}
+
+/// What happens when records are gone from the log.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum OnGap {
+    /// The engine stops, and names the lost range.
+    #[default]
+    Stop,
+    /// It logs the lost range, and goes on with what is left.
+    Continue,
+}
+
+/// What a dead letter carries.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum Payload {
+    /// The record's key, value and headers, byte for byte.
+    #[default]
+    Copy,
+    /// Only the record's position and the failure, for sensitive data.
+    Reference,
+}
+
+// No `Debug`: properties hold secrets.
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub(crate) brokers: String,
+    pub(crate) group: String,
+    pub(crate) topics: Vec<String>,
+    pub(crate) properties: BTreeMap<String, String>,
+    pub(crate) consumer_properties: BTreeMap<String, String>,
+    pub(crate) start: Start,
+    pub(crate) tombstones: Tombstones,
+    pub(crate) on_gap: OnGap,
+    pub(crate) policy: Policy,
+    pub(crate) memory: usize,
+    pub(crate) stall_after: Duration,
+    pub(crate) commit_interval: Duration,
+    pub(crate) shutdown_timeout: Duration,
+    pub(crate) dead_letter_topic: String,
+    pub(crate) payload: Payload,
+    pub(crate) handler_version: Option<String>,
+    pub(crate) owner: Option<String>,
+    pub(crate) until_caught_up: bool,
+}
+
+impl Settings {
+    pub(crate) fn new(brokers: String, group: String) -> Self {
+        Self {
+            brokers,
+            dead_letter_topic: format!("{group}.dlq"),
+            group,
+            topics: Vec::new(),
+            properties: BTreeMap::new(),
+            consumer_properties: BTreeMap::new(),
+            start: Start::default(),
+            tombstones: Tombstones::default(),
+            on_gap: OnGap::default(),
+            policy: Policy::default(),
+            memory: 128 << 20,
+            stall_after: Duration::from_secs(60),
+            commit_interval: Duration::from_millis(500),
+            shutdown_timeout: Duration::from_secs(20),
+            payload: Payload::default(),
+            handler_version: None,
+            owner: None,
+            until_caught_up: false,
+        }
+    }
+
+    pub(crate) fn uses_dead_letters(&self) -> bool {
+        self.policy.dead_letter != DeadLetterPolicy::Stop
+    }
+
+    pub(crate) fn problems(&self) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        let mut require = |holds: bool, setting: &str, message: &str| {
+            if !holds {
+                let setting = setting.split('.').map(String::from).collect();
+                problems.push(Problem { setting, message: message.into() });
+            }
+        };
+        let named = |text: &str| !text.trim().is_empty() && !text.contains('\0');
+        require(named(&self.brokers), "kafka.brokers", "give an address such as localhost:9092");
+        require(named(&self.group), "source.group", "give the consumer group's name");
+        require(!self.topics.is_empty(), "source.topics", "name at least one topic");
+        for topic in &self.topics {
+            require(is_topic_name(topic), "source.topics", &not_a_topic_name(topic));
+        }
+        if self.uses_dead_letters() && named(&self.group) {
+            let topic = &self.dead_letter_topic;
+            require(is_topic_name(topic), "dead_letter.topic", &not_a_topic_name(topic));
+            let loops = "it is also a source topic, so dead letters would loop; name another";
+            require(!self.topics.contains(topic), "dead_letter.topic", loops);
+        }
+        let policy = &self.policy;
+        require(
+            (1..=MOST_CONCURRENCY).contains(&policy.concurrency),
+            "processing.concurrency",
+            &format!("must be from 1 to {MOST_CONCURRENCY}"),
+        );
+        require(self.memory >= LEAST_MEMORY, "processing.memory", "must be at least 64KiB");
+        require(policy.batch_records > 0, "batch.max_records", "must be at least 1");
+        require(policy.retry.attempts > 0, "retry.attempts", "must be at least 1");
+        for (duration, setting) in [
+            (policy.timeout, "processing.timeout"),
+            (self.stall_after, "processing.stall_after"),
+            (self.commit_interval, "processing.commit_interval"),
+        ] {
+            require(!duration.is_zero(), setting, "must be longer than 0");
+        }
+        problems.extend(properties::problems(self));
+        problems
+    }
+}
+
+fn is_topic_name(name: &str) -> bool {
+    let legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    (1..=249).contains(&name.len()) && name.chars().all(legal) && name != "." && name != ".."
+}
+
+fn not_a_topic_name(name: &str) -> String {
+    format!("{name:?} is not a topic name; use 1 to 249 letters, digits, '.', '_' or '-'")
+}
