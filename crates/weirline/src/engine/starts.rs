@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rdkafka::Offset;
+use rdkafka::consumer::Consumer as _;
 use rdkafka::error::{KafkaError, KafkaResult};
 use weirline_core::{Checkpoint, Lineage};
 
 use crate::PartitionStart;
 use crate::kafka::offsets::{self, Commit, NO_EPOCH};
-use crate::kafka::{Consumer, REQUEST_TIMEOUT, TopicPartition, raw};
+use crate::kafka::{Consumer, REQUEST_TIMEOUT, TopicPartition, broker_for, raw};
 
 pub(crate) struct Starting {
     pub(crate) name: TopicPartition,
@@ -29,7 +30,8 @@ impl Starting {
 
 /// What tells a topic from one made anew under the same name. 0 if the broker has no topic ids.
 pub(crate) fn log_id(consumer: &Consumer, topic: &str) -> KafkaResult<u32> {
-    let id = raw::topic_id(consumer, topic, REQUEST_TIMEOUT).map_err(KafkaError::MetadataFetch)?;
+    let metadata = consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT)?;
+    let id = raw::topic_id(consumer, topic, broker_for(&metadata), REQUEST_TIMEOUT).map_err(KafkaError::MetadataFetch)?;
     Ok(id as u32)
 }
 

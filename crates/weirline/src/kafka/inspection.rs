@@ -12,10 +12,10 @@ use serde::Serialize;
 
 use super::context::Context;
 use super::offsets::{self, Commit, NO_EPOCH};
-use super::{Consumer, REQUEST_TIMEOUT, TopicPartition, properties};
+use super::{Consumer, REQUEST_TIMEOUT, TopicPartition, broker_for, properties};
 use crate::error::suggestion;
 use crate::settings::Settings;
-use crate::{Error, Start};
+use crate::{Error, OnGap, Start};
 
 /// A topic that was just created takes a moment to reach every broker.
 const NEW_TOPIC_WAIT: Duration = Duration::from_secs(1);
@@ -153,6 +153,15 @@ impl<'a> Inspector<'a> {
             Ok(partitions) => found.partitions = partitions,
             Err(error) => found.errors.push(error),
         }
+        // A run finds these when it gets there, knowing what the commit's metadata says is done.
+        if dry_run && self.settings.on_gap == OnGap::Stop {
+            let behind = found.partitions.iter().filter(|found| found.start < found.first);
+            found.errors.extend(behind.map(|found| Error::Gap {
+                topic: found.topic.clone(),
+                partition: found.partition,
+                lost: found.start..found.first,
+            }));
+        }
         if self.settings.uses_dead_letters() {
             let usable =
                 self.dead_letter_topic().and_then(|topic| match topic.exists || !dry_run {
@@ -261,7 +270,8 @@ impl<'a> Inspector<'a> {
 
     /// Nothing, if the broker does not say: reading configs needs a right of its own.
     fn config(&self, topic: &str, name: &[&str]) -> Vec<Option<String>> {
-        let options = AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT));
+        let broker = self.describe(topic, Duration::ZERO).ok().map(|found| broker_for(&found));
+        let options = AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT)).broker_id(broker);
         let topic = ResourceSpecifier::Topic(topic);
         let request = self.admin.describe_configs([&topic], &options);
         let config = pollster::block_on(request).ok().and_then(|mut all| all.pop()?.ok());

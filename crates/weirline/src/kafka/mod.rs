@@ -16,6 +16,15 @@ pub(crate) type Consumer = rdkafka::consumer::BaseConsumer<context::Context>;
 /// How long a request that someone is waiting for may take.
 pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A broker to ask about the topic in `metadata`. Left to itself the client would wait for the
+/// controller, which librdkafka's mock cluster does not have.
+pub(crate) fn broker_for(metadata: &rdkafka::metadata::Metadata) -> i32 {
+    let partitions = metadata.topics().iter().flat_map(|topic| topic.partitions());
+    let leaders = partitions.map(|partition| partition.leader());
+    let others = metadata.brokers().iter().map(|broker| broker.id());
+    leaders.chain(others).find(|&id| id >= 0).unwrap_or(0)
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct TopicPartition {
     pub(crate) topic: Arc<str>,

@@ -221,6 +221,7 @@ pub(crate) fn set_leader_epoch(list: &mut TopicPartitionList, index: usize, epoc
 pub(crate) fn topic_id(
     consumer: &Consumer,
     topic: &str,
+    broker: i32,
     timeout: Duration,
 ) -> Result<u64, RDKafkaErrorCode> {
     let client = consumer.client().native_ptr();
@@ -234,6 +235,7 @@ pub(crate) fn topic_id(
             sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS,
         );
         sys::rd_kafka_AdminOptions_set_request_timeout(options, timeout_ms, ptr::null_mut(), 0);
+        sys::rd_kafka_AdminOptions_set_broker(options, broker, ptr::null_mut(), 0);
         let topics = sys::rd_kafka_TopicCollection_of_topic_names(&mut topic.as_ptr(), 1);
         let queue = sys::rd_kafka_queue_new(client);
         sys::rd_kafka_DescribeTopics(client, topics, options, queue);

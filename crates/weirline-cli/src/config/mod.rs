@@ -1,0 +1,121 @@
+//! The config file: what it may say, and the engine and sink that follow from it.
+
+mod document;
+mod report;
+mod sinks;
+mod values;
+
+use std::io::Read;
+use std::path::Path;
+
+use toml::de::DeTable;
+use weirline::{Builder, Engine};
+
+use self::document::{Document, Section};
+use self::report::Mistake;
+pub(crate) use self::values::parse_duration;
+use self::values::{bytes, choice, duration, number, text, texts};
+use crate::exit::Exit;
+use crate::sink::Sink;
+
+const LARGEST_FILE: u64 = 1 << 20;
+
+pub(crate) struct Config {
+    pub(crate) engine: Builder,
+    pub(crate) sink: Sink,
+}
+
+impl Config {
+    pub(crate) fn load(path: &Path) -> Result<Self, Exit> {
+        let source = read(path)?;
+        Self::parse(&source)
+            .map_err(|mistakes| Exit::bad_config(report::render(path, &source, mistakes)))
+    }
+
+    fn parse(source: &str) -> Result<Self, Vec<Mistake>> {
+        let (table, syntax_errors) = DeTable::parse_recoverable(source);
+        let document = Document::new(table.get_ref());
+        let root = document.root();
+        let engine = engine(&root);
+        let sink = sinks::read(&root);
+        for section in ["filter", "validate", "recovery", "admin"] {
+            root.not_built(section);
+        }
+        for problem in engine.problems() {
+            document.complain_about(&problem.setting, &problem.message);
+        }
+        let mistakes = report::with_syntax_errors(source, &syntax_errors, document.finish());
+        sink.filter(|_| mistakes.is_empty()).map(|sink| Self { engine, sink }).ok_or(mistakes)
+    }
+}
+
+fn read(path: &Path) -> Result<String, Exit> {
+    let shown = path.display();
+    let mut source = Vec::new();
+    let read = std::fs::File::open(path)
+        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut source));
+    match read {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Err(Exit::usage(format!(
+            "there is no {shown}; `weirline init` writes one, and -c names another"
+        ))),
+        Err(error) => Err(Exit::usage(format!("cannot read {shown}: {error}"))),
+        Ok(size) if size as u64 > LARGEST_FILE => {
+            Err(Exit::usage(format!("{shown} is over the limit of 1 MiB for a config")))
+        }
+        Ok(_) => String::from_utf8(source).map_err(|error| {
+            let line = error.as_bytes()[..error.utf8_error().valid_up_to()]
+                .split(|&byte| byte == b'\n')
+                .count();
+            Exit::usage(format!("{shown} is not UTF-8 text (line {line}); save it as UTF-8"))
+        }),
+    }
+}
+
+fn engine(root: &Section<'_>) -> Builder {
+    let (kafka, source) = (root.section("kafka"), root.section("source"));
+    let brokers =
+        kafka.require("brokers", texts, r#""localhost:9092""#).unwrap_or_default().join(",");
+    let group = source.require("group", text, r#""billing""#).unwrap_or_default();
+    let topics = source.require("topics", texts, r#"["payments"]"#).unwrap_or_default();
+    let mut engine = topics.into_iter().fold(Engine::builder(brokers, group), Builder::topic);
+    for (name, value) in kafka.pairs("properties") {
+        engine = engine.property(name, value);
+    }
+    for (name, value) in source.pairs("properties") {
+        engine = engine.consumer_property(name, value);
+    }
+    engine = source.apply(engine, "start", choice, Builder::start);
+    engine = source.apply(engine, "tombstones", choice, Builder::tombstones);
+    engine = source.apply(engine, "on_gap", choice, Builder::on_gap);
+
+    let processing = root.section("processing");
+    processing.not_built("rate_limit");
+    processing.value_not_built("concurrency", &["auto"]);
+    engine = processing.apply(engine, "ordering", choice, Builder::ordering);
+    engine = processing.apply(engine, "concurrency", number, Builder::concurrency);
+    engine = processing.apply(engine, "timeout", duration, Builder::timeout);
+    engine = processing.apply(engine, "memory", bytes, Builder::memory);
+    engine = processing.apply(engine, "stall_after", duration, Builder::stall_after);
+    engine = processing.apply(engine, "commit_interval", duration, Builder::commit_interval);
+    engine = processing.apply(engine, "shutdown_timeout", duration, Builder::shutdown_timeout);
+
+    let batch = root.section("batch");
+    engine = batch.apply(engine, "max_records", number, Builder::batch_max_records);
+    engine = batch.apply(engine, "max_wait", duration, Builder::batch_max_wait);
+
+    let retry = root.section("retry");
+    retry.not_built("topic_delays");
+    engine = retry.apply(engine, "attempts", number, Builder::retry_attempts);
+    engine = retry.apply(engine, "deadline", duration, Builder::retry_deadline);
+    engine = retry.apply(engine, "backoff", duration, Builder::retry_backoff);
+    engine = retry.apply(engine, "max_backoff", duration, Builder::retry_max_backoff);
+
+    let dead_letter = root.section("dead_letter");
+    dead_letter.value_not_built("policy", &["hold_key", "pause_partition"]);
+    engine = dead_letter.apply(engine, "topic", text, Builder::dead_letter_topic);
+    engine = dead_letter.apply(engine, "policy", choice, Builder::dead_letter_policy);
+    engine = dead_letter.apply(engine, "burst", number, Builder::dead_letter_burst);
+    engine = dead_letter.apply(engine, "payload", choice, Builder::dead_letter_payload);
+    engine = dead_letter.apply(engine, "handler_version", text, Builder::handler_version);
+    dead_letter.apply(engine, "owner", text, Builder::dead_letter_owner)
+}

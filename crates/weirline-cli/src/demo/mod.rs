@@ -1,0 +1,168 @@
+//! `weirline demo`: the engine meets bad records, a hung call and an outage, on an embedded broker.
+
+mod payments;
+mod stage;
+
+use std::time::Duration;
+
+use indicatif::ProgressBar;
+use weirline::{Engine, Handle, State, Status};
+
+use self::payments::{Ledger, Trouble};
+use self::stage::{DEAD_LETTERS, GROUP, PARTITIONS, Stage, TOPIC};
+use crate::exit::Exit;
+use crate::terminal;
+
+const PAYMENTS_PER_ACT: usize = 3000;
+const TIMEOUT: Duration = Duration::from_millis(700);
+const ATTEMPTS: u32 = 3;
+const OUTAGE: Duration = Duration::from_secs(3);
+
+pub(crate) fn play() -> Result<(), Exit> {
+    terminal::start_logging("error", ProgressBar::hidden());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let wrong =
+        runtime.block_on(tell_story()).map_err(|error| Exit::failed(format!("{error:#}")))?;
+    match wrong {
+        0 => Ok(()),
+        _ => Err(Exit::check_failed(format!("{wrong} of the checks failed"))),
+    }
+}
+
+/// Gives the number of checks that failed.
+async fn tell_story() -> anyhow::Result<usize> {
+    let mut stage = Stage::new()?;
+    let ledger = Ledger::new(stage.checker.clone());
+    let engine = Engine::builder(stage.brokers(), GROUP)
+        .topic(TOPIC)
+        // The embedded broker holds up a first join under the classic protocol for 3 s.
+        .consumer_property("group.protocol", "consumer")
+        .timeout(TIMEOUT)
+        .retry_attempts(ATTEMPTS)
+        .retry_deadline(OUTAGE * 2 / 3)
+        .dead_letter_topic(DEAD_LETTERS);
+    let engine_handle = engine.handle();
+    let sink = ledger.clone();
+    let running = tokio::spawn(engine.run(move |record| sink.clone().book(record)));
+    let watch = Watch(engine_handle.clone());
+    println!("Payments flow over {PARTITIONS} partitions of an embedded broker into a ledger.");
+
+    bad_records(&mut stage, &watch).await?;
+    hung_call(&mut stage, &watch).await?;
+    outage(&mut stage, &watch, &ledger).await?;
+    engine_handle.stop();
+    running.await??;
+    verify(&stage, &engine_handle.status())
+}
+
+async fn bad_records(stage: &mut Stage, watch: &Watch) -> anyhow::Result<()> {
+    println!(
+        "\n1. Bad records. Of {PAYMENTS_PER_ACT} payments, one is cut short, one has an ambiguous date,"
+    );
+    println!("   and one crashes the handler.");
+    let troubles =
+        [(500, Trouble::CutShort), (1200, Trouble::AmbiguousDate), (1900, Trouble::Crash)];
+    stage.produce(PAYMENTS_PER_ACT, &troubles).await?;
+    let status = watch.until_settled(stage.produced).await?;
+    stage.new_dead_letters()?.iter().for_each(|letter| println!("   -> {letter}"));
+    println!("   -> The other {} were applied.", status.applied);
+    Ok(())
+}
+
+async fn hung_call(stage: &mut Stage, watch: &Watch) -> anyhow::Result<()> {
+    println!("\n2. A hung call. One payment makes the handler wait for ever on a partner's API.");
+    let before = watch.0.status();
+    stage.produce(PAYMENTS_PER_ACT, &[(10, Trouble::Hang)]).await?;
+    let is_blocked = |status: &Status| status.partitions.iter().any(|p| p.blocked_by.is_some());
+    let status = watch.until(is_blocked).await?;
+    for (partition, earlier) in status.partitions.iter().zip(&before.partitions) {
+        if let Some(record) = &partition.blocked_by {
+            println!(
+                "   -> Partition {} is held at offset {}: {}.",
+                partition.partition, record.offset, record.error
+            );
+            println!(
+                "   -> Its other accounts go on: {} payments applied meanwhile.",
+                partition.applied - earlier.applied
+            );
+        }
+    }
+    // Calls that succeed show that the fault is in the record, not in the ledger.
+    stage.produce(100, &[]).await?;
+    watch.until_settled(stage.produced).await?;
+    stage.new_dead_letters()?.iter().for_each(|letter| println!("   -> {letter}"));
+    Ok(())
+}
+
+async fn outage(stage: &mut Stage, watch: &Watch, ledger: &Ledger) -> anyhow::Result<()> {
+    println!("\n3. An outage. The ledger is down for {OUTAGE:?}, longer than the retry deadline.");
+    let before = watch.0.status();
+    ledger.set_down(true);
+    stage.produce(PAYMENTS_PER_ACT, &[]).await?;
+    tokio::time::sleep(OUTAGE).await;
+    let status = watch.until(|status| status.state == State::SinkDown).await?;
+    let paused = status.partitions.iter().filter(|partition| partition.paused).count();
+    let calls = status.failed_calls - before.failed_calls;
+    println!(
+        "   -> State {}: {} payments wait, {paused} partitions are paused, {calls} calls were tried.",
+        status.state, status.lag
+    );
+    ledger.set_down(false);
+    let status = watch.until_settled(stage.produced).await?;
+    let (applied, dead) =
+        (status.applied - before.applied, status.dead_lettered - before.dead_lettered);
+    println!("   -> It is back: {applied} applied, {dead} dead-lettered.");
+    Ok(())
+}
+
+fn verify(stage: &Stage, status: &Status) -> anyhow::Result<usize> {
+    let verdict = stage.checker.verdict();
+    let (produced, committed) = (stage.produced, stage.committed()?);
+    let misplaced = verdict.reordered.len() + verdict.overlapped.len() + verdict.stale.len();
+    let checks = [
+        (
+            verdict.lost.is_empty(),
+            format!(
+                "{produced} produced, {} applied, {} dead-lettered, {} lost",
+                status.applied,
+                status.dead_lettered,
+                verdict.lost.len()
+            ),
+        ),
+        (misplaced == 0, format!("{misplaced} out of order within an account")),
+        (
+            verdict.repeats == 0 && verdict.unexpected.is_empty(),
+            format!("{} repeated", verdict.repeats),
+        ),
+        (
+            status.dead_lettered == stage.troubles,
+            format!("{} were bad, {} set aside", stage.troubles, status.dead_lettered),
+        ),
+        (committed == produced, format!("{committed} of {produced} offsets committed")),
+        (status.rebalances == 0, format!("{} rebalances", status.rebalances)),
+    ];
+    println!("\nChecks");
+    for (passed, text) in &checks {
+        println!("   {:<7}{text}", if *passed { "ok" } else { "FAILED" });
+    }
+    Ok(checks.iter().filter(|(passed, _)| !passed).count())
+}
+
+struct Watch(Handle);
+
+impl Watch {
+    async fn until(&self, holds: impl Fn(&Status) -> bool) -> anyhow::Result<Status> {
+        for _ in 0..1500 {
+            let status = self.0.status();
+            if holds(&status) {
+                return Ok(status);
+            }
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        anyhow::bail!("the engine is stuck: {:?}", self.0.status())
+    }
+
+    async fn until_settled(&self, records: u64) -> anyhow::Result<Status> {
+        self.until(|status| status.applied + status.dead_lettered >= records).await
+    }
+}

@@ -1,0 +1,58 @@
+//! How a command fails: a message and an exit code.
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use crate::terminal::printable;
+
+pub(crate) const CODES: &str = "Exit codes: 0 done, 1 failed while running, 2 bad usage or config, \
+                                3 a check failed or the stop policy met a bad record.";
+
+pub(crate) struct Exit {
+    code: u8,
+    text: String,
+}
+
+impl Exit {
+    fn new(code: u8, message: impl Display) -> Self {
+        Self { code, text: format!("error: {}", printable(&message.to_string())) }
+    }
+
+    pub(crate) fn failed(message: impl Display) -> Self {
+        Self::new(1, message)
+    }
+
+    pub(crate) fn usage(message: impl Display) -> Self {
+        Self::new(2, message)
+    }
+
+    /// `report` is ready to print.
+    pub(crate) fn bad_config(report: String) -> Self {
+        Self { code: 2, text: report }
+    }
+
+    pub(crate) fn check_failed(message: impl Display) -> Self {
+        Self::new(3, message)
+    }
+
+    pub(crate) fn report(self) -> ExitCode {
+        eprintln!("{}", self.text);
+        self.code.into()
+    }
+}
+
+impl From<weirline::Error> for Exit {
+    fn from(error: weirline::Error) -> Self {
+        match error {
+            weirline::Error::Settings(_) => Self::usage(error),
+            weirline::Error::BadRecord { .. } => Self::check_failed(error),
+            _ => Self::failed(error),
+        }
+    }
+}
+
+impl From<std::io::Error> for Exit {
+    fn from(error: std::io::Error) -> Self {
+        Self::failed(error)
+    }
+}
