@@ -64,18 +64,17 @@ impl Process {
         read(&self.output.path().join("err"))
     }
 
-    /// The most memory that it has had resident, in bytes. Linux only.
-    pub fn peak_memory(&self) -> usize {
-        let status = read(&PathBuf::from(format!("/proc/{}/status", self.child.id())));
-        let line =
-            status.lines().find_map(|line| line.strip_prefix("VmHWM:")).expect("a live process");
-        line.trim_end_matches("kB").trim().parse::<usize>().expect("a number") << 10
-    }
-
     /// Its process id.
     pub fn id(&self) -> u32 {
         self.child.id()
     }
+}
+
+/// The most memory that a process has had resident, in bytes. Linux only.
+pub fn peak_memory(process_id: u32) -> usize {
+    let status = read(&PathBuf::from(format!("/proc/{process_id}/status")));
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).expect("a live process");
+    line.trim_end_matches("kB").trim().parse::<usize>().expect("a number") << 10
 }
 
 fn read(path: &Path) -> String {

@@ -31,7 +31,8 @@ impl Starting {
 /// What tells a topic from one made anew under the same name. 0 if the broker has no topic ids.
 pub(crate) fn log_id(consumer: &Consumer, topic: &str) -> KafkaResult<u32> {
     let metadata = consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT)?;
-    let id = raw::topic_id(consumer, topic, broker_for(&metadata), REQUEST_TIMEOUT).map_err(KafkaError::MetadataFetch)?;
+    let id = raw::topic_id(consumer, topic, broker_for(&metadata), REQUEST_TIMEOUT)
+        .map_err(KafkaError::MetadataFetch)?;
     Ok(id as u32)
 }
 

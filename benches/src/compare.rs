@@ -1,0 +1,265 @@
+//! Runs each workload for every contestant in turn, and holds the medians to the targets.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::ensure;
+use clap::{Parser, ValueEnum};
+use comfy_table::{Table, presets};
+use serde_json::Value;
+use weirline_testkit::{Cluster, ClusterOptions, Kafka, unique};
+
+use crate::http;
+
+const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers/peers");
+const FIGURES: [&str; 7] = [
+    "records_per_s",
+    "cpu_ns_per_record",
+    "p50_ms",
+    "p99_ms",
+    "cpu_percent",
+    "mean_wait_ms",
+    "peak_rss_mib",
+];
+
+/// A name, the program that runs it, and that program's name for it.
+type Contestant = (&'static str, &'static str, &'static str);
+
+const WEIRLINE: Contestant = ("Weirline", "pass", "weirline");
+const MIMALLOC: Contestant = ("Weirline, mimalloc", "pass-mimalloc", "weirline");
+const BATCH: Contestant = ("Weirline, batch handler", "pass", "weirline-batch");
+const BLOCKING: Contestant = ("Weirline, blocking handler", "pass", "weirline-blocking");
+const BARE: Contestant = ("bare rdkafka poll", "pass", "bare");
+const JAVA: Contestant = ("bare Java loop", PEERS, "loop");
+const SPRING: Contestant = ("Spring Kafka", PEERS, "spring");
+const PARALLEL: Contestant = ("Parallel Consumer", PEERS, "parallel-consumer");
+const BINARY: Contestant = ("weirline run", "weirline", "");
+const POSTER: Contestant = ("bare reqwest loop", "pass-mimalloc", "bare");
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Workload {
+    Drain,
+    Slow,
+    Wide,
+    Latency,
+    Idle,
+    Http,
+}
+
+/// Measures Weirline beside its peers and the bare client, on real Kafka.
+#[derive(Parser)]
+struct Arguments {
+    /// The workloads to run [default: all]
+    workloads: Vec<Workload>,
+    /// How often each contestant runs
+    #[arg(long, default_value_t = 3)]
+    rounds: usize,
+    /// Use this cluster, and keep the topics that are filled on it, instead of starting one
+    #[arg(long)]
+    brokers: Option<String>,
+    /// Leave out the JVM peers
+    #[arg(long)]
+    no_peers: bool,
+}
+
+struct Bench {
+    kafka: Kafka,
+    arguments: Arguments,
+}
+
+/// Each contestant's results, round by round.
+#[derive(Default)]
+struct Results(BTreeMap<&'static str, Vec<Value>>);
+
+/// Runs the workloads on the command line, and prints a table for each.
+pub fn main() -> anyhow::Result<()> {
+    let arguments = Arguments::parse();
+    let options = ClusterOptions { fast: true, ..ClusterOptions::default() };
+    let cluster = arguments.brokers.is_none().then(|| Cluster::start(options));
+    let brokers = cluster.as_ref().map(Cluster::brokers).or(arguments.brokers.clone());
+    let kafka = Kafka::connect(&brokers.unwrap_or_default());
+    let bench = Bench { kafka, arguments };
+    let chosen = |workload: &&Workload| {
+        bench.arguments.workloads.is_empty() || bench.arguments.workloads.contains(workload)
+    };
+    for &workload in Workload::value_variants().iter().filter(chosen) {
+        let results = bench.measure(workload)?;
+        println!("\n## {workload:?}\n\n{}\n", results.table());
+        results.targets(workload).iter().for_each(|line| println!("- {line}"));
+    }
+    Ok(())
+}
+
+/// Beside this program, unless it is a whole path.
+fn program(name: &str) -> PathBuf {
+    std::env::current_exe().expect("this program's path").with_file_name("").join(name)
+}
+
+fn execute(name: &str, arguments: &str) -> anyhow::Result<Value> {
+    let output =
+        Command::new(program(name)).args(arguments.split(' ')).stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "{name} {arguments} failed");
+    Ok(serde_json::from_slice(&output.stdout)?)
+}
+
+impl Bench {
+    fn filled(&self, count: u64) -> anyhow::Result<String> {
+        let (topic, brokers) = (format!("bench-payments-{count}"), self.kafka.brokers());
+        if self.kafka.leaders(&topic).is_empty() {
+            execute(
+                PEERS,
+                &format!("fill --brokers {brokers} --topic {topic} --count {count} --keys 100000"),
+            )?;
+        }
+        Ok(topic)
+    }
+
+    fn measure(&self, workload: Workload) -> anyhow::Result<Results> {
+        let contestants: &[Contestant] = match workload {
+            Workload::Drain => &[WEIRLINE, MIMALLOC, BATCH, BLOCKING, BARE, JAVA, SPRING, PARALLEL],
+            Workload::Slow | Workload::Wide => &[WEIRLINE, MIMALLOC, PARALLEL],
+            Workload::Latency => &[JAVA, WEIRLINE, BARE],
+            Workload::Idle => &[WEIRLINE],
+            Workload::Http => &[BINARY, POSTER],
+        };
+        let mut results = Results::default();
+        for _ in 0..self.arguments.rounds {
+            for &contestant in
+                contestants.iter().filter(|c| c.1 != PEERS || !self.arguments.no_peers)
+            {
+                let result = self.pass(workload, contestant)?;
+                eprintln!("{workload:?}, {}: {result}", contestant.0);
+                ensure!(result["order_violations"].as_u64().unwrap_or(0) == 0, "order was broken");
+                results.0.entry(contestant.0).or_default().push(result);
+            }
+        }
+        Ok(results)
+    }
+
+    fn pass(&self, workload: Workload, (_, name, subject): Contestant) -> anyhow::Result<Value> {
+        let brokers = self.kafka.brokers();
+        let on = |command: &str, topic: &str, more: &str| {
+            execute(
+                name,
+                format!("{command} {subject} --brokers {brokers} --topic {topic} {more}")
+                    .trim_end(),
+            )
+        };
+        let run = |count, work_ms, concurrency| {
+            on(
+                "run",
+                &self.filled(count)?,
+                &format!("--count {count} --work-ms {work_ms} --concurrency {concurrency}"),
+            )
+        };
+        match workload {
+            Workload::Drain => run(3_000_000, 0, 1000),
+            Workload::Slow => run(1_000_000, 10, 1000),
+            Workload::Wide => run(3_000_000, 10, 10_000),
+            Workload::Latency => on("latency", &unique("bench-latency"), ""),
+            Workload::Idle => on("idle", &self.filled(1_000_000)?, ""),
+            Workload::Http => {
+                let (count, topic) = (1_000_000, self.filled(1_000_000)?);
+                http::serve(count, |url| match subject {
+                    "" => http::post_through(&program(name), brokers, &topic, url),
+                    _ => execute(name, &format!("post bare --url {url} --count {count}")).map(drop),
+                })
+            }
+        }
+    }
+}
+
+impl Results {
+    fn sorted(&self, contestant: &str, figure: &str) -> Vec<f64> {
+        let rounds = self.0.get(contestant).into_iter().flatten();
+        let mut values: Vec<_> = rounds.filter_map(|result| result[figure].as_f64()).collect();
+        values.sort_by(f64::total_cmp);
+        values
+    }
+
+    /// Not a number if the contestant did not run.
+    fn median(&self, contestant: Contestant, figure: &str) -> f64 {
+        let values = self.sorted(contestant.0, figure);
+        values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
+    }
+
+    fn table(&self) -> Table {
+        let is_measured =
+            |figure: &&str| self.0.keys().any(|name| !self.sorted(name, figure).is_empty());
+        let figures: Vec<_> = FIGURES.into_iter().filter(is_measured).collect();
+        let mut table = Table::new();
+        table
+            .load_style(presets::ASCII_MARKDOWN)
+            .set_header([&["median (least to most)"], &figures[..]].concat());
+        for name in self.0.keys() {
+            let cell = |figure: &&str| match &self.sorted(name, figure)[..] {
+                [] => String::new(),
+                [only] => only.to_string(),
+                all @ [least, .., most] => format!("{} ({least} to {most})", all[all.len() / 2]),
+            };
+            table.add_row(std::iter::once(name.to_string()).chain(figures.iter().map(cell)));
+        }
+        table
+    }
+
+    fn targets(&self, workload: Workload) -> Vec<String> {
+        let ratio = |ours, theirs, figure| self.median(ours, figure) / self.median(theirs, figure);
+        let (rate, cpu) = ("records_per_s", "cpu_ns_per_record");
+        let verdict = |what: &str, value: f64, bound: &str, met: bool| {
+            let met = if value.is_nan() {
+                "not measured"
+            } else if met {
+                "met"
+            } else {
+                "MISSED"
+            };
+            format!("{what}: {value:.3}, target {bound}: {met}")
+        };
+        let at_least = |what, value, least: f64| {
+            verdict(what, value, &format!("at least {least}"), value >= least)
+        };
+        let at_most = |what, value, most: f64| {
+            verdict(what, value, &format!("at most {most}"), value <= most)
+        };
+        match workload {
+            Workload::Drain => vec![
+                at_least("times Parallel Consumer", ratio(WEIRLINE, PARALLEL, rate), 16.0),
+                at_least("with mimalloc, times Spring", ratio(MIMALLOC, SPRING, rate), 1.0),
+            ],
+            Workload::Slow => {
+                let limit = 1000.0 * 1000.0 / self.median(WEIRLINE, "mean_wait_ms");
+                vec![
+                    at_least(
+                        "share of the limit at 10 ms",
+                        self.median(WEIRLINE, rate) / 100_000.0,
+                        0.96,
+                    ),
+                    at_least(
+                        "share of the limit at the measured wait",
+                        self.median(WEIRLINE, rate) / limit,
+                        0.96,
+                    ),
+                    at_least(
+                        "Parallel Consumer's CPU over ours",
+                        ratio(PARALLEL, WEIRLINE, cpu),
+                        9.0,
+                    ),
+                ]
+            }
+            Workload::Wide => {
+                vec![at_least("times Parallel Consumer", ratio(WEIRLINE, PARALLEL, rate), 7.0)]
+            }
+            Workload::Latency => vec![
+                at_most("p50 over the bare Java loop's", ratio(WEIRLINE, JAVA, "p50_ms"), 1.2),
+                at_most("p99 over the bare Java loop's", ratio(WEIRLINE, JAVA, "p99_ms"), 1.2),
+            ],
+            Workload::Idle => {
+                vec![at_most("percent of a core", self.median(WEIRLINE, "cpu_percent"), 1.0)]
+            }
+            Workload::Http => {
+                vec![at_least("share of the bare loop", ratio(BINARY, POSTER, rate), 0.9)]
+            }
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! One timed pass in a process of its own. It takes the arguments that `peers/peers` takes, and
+//! prints the same JSON.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use clap::{Parser, ValueEnum};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::{ClientConfig, Message};
+use serde_json::{Value, json};
+use weirline::{Builder, Engine, Failure, Record};
+use weirline_testkit::unique;
+
+use crate::meter::{Meter, Reading, account, peak_rss_mib};
+use crate::{http, latency};
+
+/// tokio rounds each deadline up to a millisecond, which adds this much on average.
+const TIMER_ROUNDING: Duration = Duration::from_micros(500);
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Command {
+    Run,
+    Latency,
+    Idle,
+    Post,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Subject {
+    Weirline,
+    WeirlineBatch,
+    WeirlineBlocking,
+    /// The client with no engine around it.
+    Bare,
+}
+
+#[derive(Parser)]
+pub(crate) struct Arguments {
+    command: Command,
+    pub(crate) subject: Subject,
+    #[arg(long, default_value = "")]
+    pub(crate) brokers: String,
+    #[arg(long, default_value = "")]
+    pub(crate) topic: String,
+    #[arg(long, default_value = "")]
+    pub(crate) url: String,
+    #[arg(long, default_value_t = 0)]
+    pub(crate) count: u64,
+    #[arg(long, default_value_t = 0)]
+    work_ms: u64,
+    #[arg(long, default_value_t = 64)]
+    pub(crate) concurrency: usize,
+    #[arg(long, default_value_t = 20)]
+    pub(crate) seconds: u64,
+}
+
+/// Runs the pass that the command line describes.
+pub fn main() -> anyhow::Result<()> {
+    let arguments = Arguments::parse();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = match (arguments.command, arguments.subject) {
+        (Command::Run, Subject::Bare) => {
+            let meter = Meter::new(arguments.count);
+            arguments.poll_bare(meter, |_| {})?;
+            meter.result()
+        }
+        (Command::Run, _) => runtime.block_on(run(&arguments))?,
+        (Command::Latency, _) => latency::measure(&arguments, &runtime)?,
+        (Command::Idle, _) => runtime.block_on(idle(&arguments))?,
+        (Command::Post, _) => http::post_bare(&arguments)?,
+    };
+    println!("{result}");
+    Ok(())
+}
+
+impl Arguments {
+    /// Defaults, except for concurrency.
+    pub(crate) fn engine(&self) -> Builder {
+        let engine = Engine::builder(&self.brokers, unique("bench"));
+        engine.topic(&self.topic).concurrency(self.concurrency)
+    }
+
+    /// The wrapper's own poll loop, with its best settings.
+    pub(crate) fn poll_bare(&self, meter: &Meter, observe: impl Fn(&[u8])) -> anyhow::Result<()> {
+        let consumer: BaseConsumer = ClientConfig::new()
+            .set("bootstrap.servers", &self.brokers)
+            .set("group.id", unique("bench"))
+            .set("auto.offset.reset", "earliest")
+            .set("check.crcs", "true")
+            .set("fetch.queue.backoff.ms", "1")
+            .create()?;
+        consumer.subscribe(&[&self.topic])?;
+        while !meter.is_finished() {
+            if let Some(message) = consumer.poll(Duration::from_millis(100)).transpose()? {
+                observe(message.payload().unwrap_or_default());
+                meter.enter(account(message.key()), message.offset());
+                meter.leave(account(message.key()), message.offset());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The waits that were timed, and their sum in nanoseconds.
+static WAITS: (AtomicU64, AtomicU64) = (AtomicU64::new(0), AtomicU64::new(0));
+
+async fn handle(meter: &Meter, record: Record, work: Duration) -> Result<(), Failure> {
+    let (account, offset) = (account(record.key()), record.offset());
+    meter.enter(account, offset);
+    if !work.is_zero() {
+        let timed = (offset % 64 == 0).then(Instant::now);
+        tokio::time::sleep(work - TIMER_ROUNDING).await;
+        if let Some(started) = timed {
+            WAITS.0.fetch_add(1, Relaxed);
+            WAITS.1.fetch_add(started.elapsed().as_nanos() as u64, Relaxed);
+        }
+    }
+    meter.leave(account, offset);
+    Ok(())
+}
+
+async fn run(arguments: &Arguments) -> anyhow::Result<Value> {
+    let meter = Meter::new(arguments.count);
+    let work = Duration::from_millis(arguments.work_ms);
+    let engine = arguments.engine().shutdown_on(meter.finished.notified());
+    let handle_at_once = |record: &Record| {
+        meter.enter(account(record.key()), record.offset());
+        meter.leave(account(record.key()), record.offset());
+        Ok(())
+    };
+    match arguments.subject {
+        Subject::WeirlineBatch => {
+            engine
+                .run_batch(move |batch| async move { batch.iter().try_for_each(handle_at_once) })
+                .await?;
+        }
+        Subject::WeirlineBlocking => {
+            engine.run_blocking(move |record| handle_at_once(&record)).await?
+        }
+        _ => engine.run(move |record| handle(meter, record, work)).await?,
+    }
+    let mut result = meter.result();
+    if let Some(mean) = WAITS.1.load(Relaxed).checked_div(WAITS.0.load(Relaxed)) {
+        result["mean_wait_ms"] = json!((mean / 1000) as f64 / 1e3);
+    }
+    Ok(result)
+}
+
+async fn idle(arguments: &Arguments) -> anyhow::Result<Value> {
+    let engine = arguments.engine().start(weirline::Start::Latest);
+    let handle = engine.handle();
+    let running = tokio::spawn(engine.run(|_| async { Ok(()) }));
+    while handle.status().partitions.is_empty() && !running.is_finished() {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    let from = Reading::now();
+    tokio::time::sleep(Duration::from_secs(arguments.seconds)).await;
+    let to = Reading::now();
+    handle.stop();
+    running.await??;
+    let share = (to.cpu - from.cpu).div_duration_f64(to.at - from.at);
+    Ok(json!({ "cpu_percent": (share * 1e4).round() / 100.0, "peak_rss_mib": peak_rss_mib() }))
+}
