@@ -26,7 +26,7 @@ impl Reading {
 
 pub(crate) struct Meter {
     target: u64,
-    done: AtomicU64,
+    done: crossbeam::utils::CachePadded<AtomicU64>,
     violations: AtomicU64,
     /// For each key: twice the offset plus one during a call, and plus two after it. That one
     /// word shows reordering, repeats and overlap.
@@ -54,7 +54,7 @@ impl Meter {
     pub(crate) fn new(target: u64) -> &'static Self {
         Box::leak(Box::new(Self {
             target,
-            done: AtomicU64::new(0),
+            done: AtomicU64::new(0).into(),
             violations: AtomicU64::new(0),
             progress: (0..MOST_KEYS).map(|_| AtomicU32::new(0)).collect(),
             first: OnceLock::new(),

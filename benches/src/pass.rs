@@ -8,14 +8,11 @@ use clap::{Parser, ValueEnum};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::{ClientConfig, Message};
 use serde_json::{Value, json};
-use weirline::{Builder, Engine, Failure, Record};
+use weirline::{Builder, Engine, Record};
 use weirline_testkit::unique;
 
 use crate::meter::{Meter, Reading, account, peak_rss_mib};
 use crate::{http, latency};
-
-/// tokio rounds each deadline up to a millisecond, which adds this much on average.
-const TIMER_ROUNDING: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Command {
@@ -32,6 +29,8 @@ pub(crate) enum Subject {
     WeirlineBlocking,
     /// The client with no engine around it.
     Bare,
+    /// The handler in plain tokio tasks, with no Kafka.
+    Timers,
 }
 
 #[derive(Parser)]
@@ -48,10 +47,16 @@ pub(crate) struct Arguments {
     pub(crate) count: u64,
     #[arg(long, default_value_t = 0)]
     work_ms: u64,
+    /// How much less to ask of tokio's timer, which overshoots
+    #[arg(long, default_value_t = 1000)]
+    trim_us: u64,
     #[arg(long, default_value_t = 64)]
     pub(crate) concurrency: usize,
     #[arg(long, default_value_t = 20)]
     pub(crate) seconds: u64,
+    /// A client property to try, as `name=value`
+    #[arg(long)]
+    property: Vec<String>,
 }
 
 /// Runs the pass that the command line describes.
@@ -59,6 +64,9 @@ pub fn main() -> anyhow::Result<()> {
     let arguments = Arguments::parse();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = match (arguments.command, arguments.subject) {
+        (Command::Run, Subject::Timers) => {
+            tokio::runtime::Runtime::new()?.block_on(wait_bare(&arguments))
+        }
         (Command::Run, Subject::Bare) => {
             let meter = Meter::new(arguments.count);
             arguments.poll_bare(meter, |_| {})?;
@@ -74,9 +82,15 @@ pub fn main() -> anyhow::Result<()> {
 }
 
 impl Arguments {
+    fn sleep(&self) -> Duration {
+        Duration::from_micros((self.work_ms * 1000).saturating_sub(self.trim_us))
+    }
+
     /// Defaults, except for concurrency.
     pub(crate) fn engine(&self) -> Builder {
         let engine = Engine::builder(&self.brokers, unique("bench"));
+        let properties = self.property.iter().filter_map(|property| property.split_once('='));
+        let engine = properties.fold(engine, |engine, (name, value)| engine.property(name, value));
         engine.topic(&self.topic).concurrency(self.concurrency)
     }
 
@@ -104,24 +118,35 @@ impl Arguments {
 /// The waits that were timed, and their sum in nanoseconds.
 static WAITS: (AtomicU64, AtomicU64) = (AtomicU64::new(0), AtomicU64::new(0));
 
-async fn handle(meter: &Meter, record: Record, work: Duration) -> Result<(), Failure> {
-    let (account, offset) = (account(record.key()), record.offset());
+async fn handle(meter: &Meter, account: usize, offset: i64, work: Duration) {
     meter.enter(account, offset);
     if !work.is_zero() {
         let timed = (offset % 64 == 0).then(Instant::now);
-        tokio::time::sleep(work - TIMER_ROUNDING).await;
+        tokio::time::sleep(work).await;
         if let Some(started) = timed {
             WAITS.0.fetch_add(1, Relaxed);
             WAITS.1.fetch_add(started.elapsed().as_nanos() as u64, Relaxed);
         }
     }
     meter.leave(account, offset);
-    Ok(())
+}
+
+async fn wait_bare(arguments: &Arguments) -> Value {
+    let (meter, work) = (Meter::new(arguments.count), arguments.sleep());
+    for account in 0..arguments.concurrency {
+        tokio::spawn(async move {
+            for offset in account as i64.. {
+                handle(meter, account, offset, work).await;
+            }
+        });
+    }
+    meter.finished.notified().await;
+    result_with_waits(meter)
 }
 
 async fn run(arguments: &Arguments) -> anyhow::Result<Value> {
     let meter = Meter::new(arguments.count);
-    let work = Duration::from_millis(arguments.work_ms);
+    let work = arguments.sleep();
     let engine = arguments.engine().shutdown_on(meter.finished.notified());
     let handle_at_once = |record: &Record| {
         meter.enter(account(record.key()), record.offset());
@@ -137,13 +162,23 @@ async fn run(arguments: &Arguments) -> anyhow::Result<Value> {
         Subject::WeirlineBlocking => {
             engine.run_blocking(move |record| handle_at_once(&record)).await?
         }
-        _ => engine.run(move |record| handle(meter, record, work)).await?,
+        _ => {
+            let handler = move |record: Record| async move {
+                handle(meter, account(record.key()), record.offset(), work).await;
+                Ok(())
+            };
+            engine.run(handler).await?;
+        }
     }
+    Ok(result_with_waits(meter))
+}
+
+fn result_with_waits(meter: &Meter) -> Value {
     let mut result = meter.result();
     if let Some(mean) = WAITS.1.load(Relaxed).checked_div(WAITS.0.load(Relaxed)) {
         result["mean_wait_ms"] = json!((mean / 1000) as f64 / 1e3);
     }
-    Ok(result)
+    result
 }
 
 async fn idle(arguments: &Arguments) -> anyhow::Result<Value> {

@@ -42,6 +42,8 @@ pub(crate) struct Case {
     /// Failures that were followed by a wait.
     pub(crate) waits: u32,
     pub(crate) refused: bool,
+    /// When its present wait ends.
+    pub(crate) due: Time,
     /// The number of the last call started before the first unexplained failure.
     suspect_since: Option<u64>,
     from_first_failure: Budget,
@@ -55,6 +57,7 @@ impl Case {
             outcome_unknown: false,
             waits: 0,
             refused: false,
+            due: Time::ZERO,
             suspect_since: None,
             from_first_failure: Budget::default(),
             from_evidence: None,

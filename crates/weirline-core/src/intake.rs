@@ -71,7 +71,7 @@ impl Intake {
 
     fn fair_holding(&self, load: &Load, total_held: usize) -> usize {
         // Reading ahead is a convenience. With nothing left to look through, it is the only way on.
-        self.free(total_held) / if load.unopened > 0 { 4 } else { 1 }
+        self.free(total_held) / if load.unopened > 0 { 12 } else { 1 }
     }
 
     /// How many bytes a partition may read now. Any allowance is good for one record.

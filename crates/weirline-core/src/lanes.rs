@@ -7,41 +7,47 @@ use std::collections::hash_map::Entry;
 
 use crate::window::Slot;
 
+pub(crate) type LaneId = std::num::NonZeroU64;
+
 struct Lane {
     head: Slot,
-    followers: VecDeque<Slot>,
+    #[expect(clippy::box_collection, reason = "most lanes have none, and the map stays small")]
+    followers: Option<Box<VecDeque<Slot>>>,
 }
 
 #[derive(Default)]
 pub(crate) struct Lanes {
-    lanes: foldhash::HashMap<u64, Lane>,
+    lanes: foldhash::HashMap<LaneId, Lane>,
     /// Records with no lane, each of which is always at the head.
     loose: usize,
 }
 
 impl Lanes {
     /// Adds a record, and returns the one just ahead of it.
-    pub(crate) fn join(&mut self, lane: Option<u64>, slot: Slot) -> Option<Slot> {
+    #[inline]
+    pub(crate) fn join(&mut self, lane: Option<LaneId>, slot: Slot) -> Option<Slot> {
         let Some(lane) = lane else {
             self.loose += 1;
             return None;
         };
         match self.lanes.entry(lane) {
             Entry::Vacant(vacant) => {
-                vacant.insert(Lane { head: slot, followers: VecDeque::new() });
+                vacant.insert(Lane { head: slot, followers: None });
                 None
             }
             Entry::Occupied(occupied) => {
                 let lane = occupied.into_mut();
-                let ahead = *lane.followers.back().unwrap_or(&lane.head);
-                lane.followers.push_back(slot);
+                let followers = lane.followers.get_or_insert_default();
+                let ahead = *followers.back().unwrap_or(&lane.head);
+                followers.push_back(slot);
                 Some(ahead)
             }
         }
     }
 
     /// Removes the head, and returns the record whose turn it is now.
-    pub(crate) fn leave(&mut self, lane: Option<u64>) -> Option<Slot> {
+    #[inline]
+    pub(crate) fn leave(&mut self, lane: Option<LaneId>) -> Option<Slot> {
         let Some(lane) = lane else {
             self.loose -= 1;
             return None;
@@ -49,7 +55,8 @@ impl Lanes {
         let Entry::Occupied(mut occupied) = self.lanes.entry(lane) else {
             unreachable!("a record left a lane that it had not joined");
         };
-        let next = occupied.get_mut().followers.pop_front();
+        let next =
+            occupied.get_mut().followers.as_mut().and_then(|followers| followers.pop_front());
         match next {
             Some(next) => occupied.get_mut().head = next,
             None => drop(occupied.remove()),
@@ -57,12 +64,12 @@ impl Lanes {
         next
     }
 
-    pub(crate) fn is_head(&self, lane: Option<u64>, slot: Slot) -> bool {
+    pub(crate) fn is_head(&self, lane: Option<LaneId>, slot: Slot) -> bool {
         lane.is_none_or(|lane| self.lanes[&lane].head == slot)
     }
 
-    pub(crate) fn followers(&self, lane: Option<u64>) -> impl Iterator<Item = Slot> {
-        lane.into_iter().flat_map(|lane| self.lanes[&lane].followers.iter().copied())
+    pub(crate) fn followers(&self, lane: Option<LaneId>) -> impl Iterator<Item = Slot> {
+        lane.and_then(|lane| self.lanes[&lane].followers.as_deref()).into_iter().flatten().copied()
     }
 
     /// How many records are free of order constraints.

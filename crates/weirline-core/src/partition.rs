@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 
 use crate::evidence::Case;
-use crate::lanes::Lanes;
+use crate::lanes::{LaneId, Lanes};
 use crate::window::{Slot, Window};
 use crate::{Checkpoint, Chunk, Ordering, Time};
 
@@ -14,10 +14,10 @@ pub(crate) enum State {
     Queued,
     /// At the head of its lane, waiting for a slot.
     Ready,
-    /// In the call with this number.
-    Running(u64),
-    /// Backing off.
-    Waiting(Time),
+    /// In the call at this place.
+    Running(u32),
+    /// Backing off, until the time in its case.
+    Waiting,
     /// To be dead-lettered when there is a token.
     Parked,
     /// Its dead letter is not confirmed yet.
@@ -27,12 +27,20 @@ pub(crate) enum State {
 }
 
 pub(crate) struct Task {
-    lane: Option<u64>,
+    lane: Option<LaneId>,
     pub(crate) state: State,
     pub(crate) attempts: u32,
+    /// An operator wants it out of the way when its call has ended.
+    pub(crate) evicted: bool,
     /// The largest batch that it may be part of.
-    pub(crate) batch_limit: usize,
+    pub(crate) batch_limit: u32,
     pub(crate) case: Option<Box<Case>>,
+}
+
+impl Task {
+    pub(crate) fn case(&mut self) -> &mut Case {
+        self.case.as_mut().expect("a failed record has a case")
+    }
 }
 
 /// Where a call looks for records, in order of preference.
@@ -42,6 +50,9 @@ pub(crate) enum Source {
     Ready,
     Unopened,
 }
+
+/// The records of a call.
+pub(crate) type Slots = smallvec::SmallVec<[Slot; 4]>;
 
 type OldestFirst = BinaryHeap<Reverse<(i64, Slot)>>;
 
@@ -105,10 +116,10 @@ impl<C: Chunk> Partition<C> {
     /// Marks up to `limit` records as running in `call`, and lists them in offset order.
     pub(crate) fn fill(
         &mut self,
-        call: u64,
+        call: u32,
         sources: [Source; 3],
         mut limit: usize,
-        batch: &mut Vec<Slot>,
+        batch: &mut Slots,
     ) {
         for source in sources {
             while batch.len() < limit {
@@ -123,7 +134,7 @@ impl<C: Chunk> Partition<C> {
                     continue;
                 }
                 for follower in self.lanes.followers(self.window[slot].lane) {
-                    if batch.len() >= limit.min(self.window[follower].batch_limit)
+                    if batch.len() >= limit.min(self.window[follower].batch_limit as usize)
                         || !self.may_start(self.window.offset(follower))
                     {
                         break;
@@ -136,16 +147,16 @@ impl<C: Chunk> Partition<C> {
         batch.sort_unstable_by_key(|&slot| self.window.offset(slot));
     }
 
-    fn enlist(task: &mut Task, call: u64, limit: &mut usize) {
+    fn enlist(task: &mut Task, call: u32, limit: &mut usize) {
         task.state = State::Running(call);
         task.attempts = task.attempts.saturating_add(1);
-        *limit = task.batch_limit.min(*limit);
+        *limit = (task.batch_limit as usize).min(*limit);
     }
 
     fn pop(&mut self, source: Source, batch_size: usize) -> Option<Slot> {
         let retry = source == Source::Retries;
         let slot = self.first_of(if retry { &self.retries } else { &self.ready })?;
-        if self.window[slot].batch_limit <= batch_size {
+        if self.window[slot].batch_limit as usize <= batch_size {
             return None;
         }
         if retry { &mut self.retries } else { &mut self.ready }.pop();
@@ -153,13 +164,14 @@ impl<C: Chunk> Partition<C> {
     }
 
     /// Opens records until one can run: it heads its lane, or follows one in the same call.
-    fn open_next(&mut self, call: u64) -> Option<Slot> {
+    fn open_next(&mut self, call: u32) -> Option<Slot> {
         while !self.is_closing() {
             let slot = self.window.open(|key_hash| Task {
                 lane: self.ordering.lane(key_hash),
                 state: State::Queued,
                 attempts: 0,
-                batch_limit: usize::MAX,
+                evicted: false,
+                batch_limit: u32::MAX,
                 case: None,
             })?;
             let ahead = self.lanes.join(self.window[slot].lane, slot);
@@ -187,7 +199,8 @@ impl<C: Chunk> Partition<C> {
             _ if !self.lanes.is_head(self.window[slot].lane, slot) => State::Queued,
             Some(due) => {
                 self.waiting.insert((due, slot));
-                State::Waiting(due)
+                self.window[slot].case().due = due;
+                State::Waiting
             }
             None => {
                 self.ready.push(Reverse((self.window.offset(slot), slot)));
@@ -198,8 +211,8 @@ impl<C: Chunk> Partition<C> {
 
     /// Takes a record that is ready or backing off out of the running.
     pub(crate) fn withdraw(&mut self, slot: Slot) {
-        if let State::Waiting(due) = self.window[slot].state {
-            self.waiting.remove(&(due, slot));
+        if self.window[slot].state == State::Waiting {
+            self.waiting.remove(&(self.window[slot].case().due, slot));
         }
         self.ready.retain(|Reverse((_, other))| *other != slot);
         self.retries.retain(|Reverse((_, other))| *other != slot);
@@ -232,9 +245,9 @@ impl<C: Chunk> Partition<C> {
                 continue;
             };
             case.waits = 0;
-            let told_to_wait = !case.fault.delay.is_zero();
-            task.batch_limit = usize::MAX;
-            if let (State::Waiting(due), false) = (task.state, told_to_wait) {
+            let (due, told_to_wait) = (case.due, !case.fault.delay.is_zero());
+            task.batch_limit = u32::MAX;
+            if task.state == State::Waiting && !told_to_wait {
                 self.waiting.remove(&(due, slot));
                 self.make_retry(slot);
             }

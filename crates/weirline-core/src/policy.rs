@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use crate::lanes::LaneId;
+
 /// Which records must not run at the same time.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
@@ -18,10 +20,10 @@ pub enum Ordering {
 }
 
 impl Ordering {
-    pub(crate) fn lane(self, key_hash: Option<u64>) -> Option<u64> {
+    pub(crate) fn lane(self, key_hash: Option<u64>) -> Option<LaneId> {
         match self {
-            Self::Key => key_hash,
-            Self::Partition => Some(0),
+            Self::Key => key_hash.map(|hash| LaneId::new(hash).unwrap_or(LaneId::MIN)),
+            Self::Partition => Some(LaneId::MIN),
             Self::None => None,
         }
     }

@@ -44,6 +44,7 @@ impl Turns {
         self.lines.iter_mut().for_each(|line| line.retain(|&waiting| waiting != index));
     }
 
+    #[inline]
     pub(crate) fn enqueue(&mut self, index: usize, seat: &mut Seat) {
         let line = if seat.running < self.share { BELOW_SHARE } else { ABOVE_SHARE };
         if !std::mem::replace(&mut seat.in_line[line], true) {
@@ -51,6 +52,7 @@ impl Turns {
         }
     }
 
+    #[inline]
     fn open_line(&self) -> Option<usize> {
         let free = self.limit - self.running;
         let kept = (self.partitions - self.busy_partitions).min(self.limit.div_ceil(16));
@@ -66,16 +68,19 @@ impl Turns {
     }
 
     /// The next partition in line. Its turn is good if [`Self::confirm`] agrees.
+    #[inline]
     pub(crate) fn next(&mut self) -> Option<(usize, usize)> {
         let line = self.open_line()?;
         Some((self.lines[line].pop_front()?, line))
     }
 
+    #[inline]
     pub(crate) fn confirm(&self, seat: &mut Seat, line: usize) -> bool {
         seat.in_line[line] = false;
         line == ABOVE_SHARE || seat.running < self.share
     }
 
+    #[inline]
     pub(crate) fn call_started(&mut self, seat: &mut Seat) {
         self.running += 1;
         self.busy_partitions += usize::from(seat.running == 0);
@@ -83,6 +88,7 @@ impl Turns {
     }
 
     /// There is no seat if the partition was removed while the call ran.
+    #[inline]
     pub(crate) fn call_ended(&mut self, seat: Option<&mut Seat>) {
         self.running -= 1;
         if let Some(seat) = seat {

@@ -4,6 +4,7 @@
 //! So the bookkeeping is as small as the work in hand, however much is done past a stuck record.
 
 use std::collections::VecDeque;
+use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut, Range};
 
 use slab::Slab;
@@ -30,7 +31,18 @@ pub trait Chunk: Sized {
 }
 
 /// Names an open record until it is settled.
-pub(crate) type Slot = usize;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Slot(NonZeroU32);
+
+impl Slot {
+    fn new(key: usize) -> Self {
+        Self(NonZeroU32::MIN.checked_add(key as u32).expect("fewer than 2^32 open records"))
+    }
+
+    fn key(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
 
 struct Stored<C> {
     chunk: C,
@@ -40,10 +52,11 @@ struct Stored<C> {
     first: Option<Slot>,
 }
 
+/// Kept to a cache line: with thousands of calls in flight, misses are most of the cost.
 struct Entry<T> {
     offset: i64,
-    chunk: usize,
-    index: usize,
+    chunk: u32,
+    index: u32,
     older: Option<Slot>,
     newer: Option<Slot>,
     task: T,
@@ -118,10 +131,16 @@ impl<C: Chunk, T> Window<C, T> {
                 continue;
             }
             let (older, task) = (self.newest, task(key_hash));
-            let slot =
-                self.entries.insert(Entry { offset, chunk: id, index, older, newer: None, task });
+            let slot = Slot::new(self.entries.insert(Entry {
+                offset,
+                chunk: id as u32,
+                index: index as u32,
+                older,
+                newer: None,
+                task,
+            }));
             match self.newest.replace(slot) {
-                Some(older) => self.entries[older].newer = Some(slot),
+                Some(older) => self.entries[older.key()].newer = Some(slot),
                 None => self.oldest = Some(slot),
             }
             self.chunks[id].first.get_or_insert(slot);
@@ -130,19 +149,20 @@ impl<C: Chunk, T> Window<C, T> {
     }
 
     pub(crate) fn settle(&mut self, slot: Slot) -> T {
-        let Entry { chunk, older, newer, task, .. } = self.entries.remove(slot);
+        let Entry { chunk, older, newer, task, .. } = self.entries.remove(slot.key());
         match older {
-            Some(older) => self.entries[older].newer = newer,
+            Some(older) => self.entries[older.key()].newer = newer,
             None => self.oldest = newer,
         }
         match newer {
-            Some(newer) => self.entries[newer].older = older,
+            Some(newer) => self.entries[newer.key()].older = older,
             None => self.newest = older,
         }
-        if self.chunks[chunk].first == Some(slot) {
-            self.chunks[chunk].first = newer.filter(|&newer| self.entries[newer].chunk == chunk);
+        if self.chunks[chunk as usize].first == Some(slot) {
+            self.chunks[chunk as usize].first =
+                newer.filter(|&newer| self.entries[newer.key()].chunk == chunk);
         }
-        self.release(chunk);
+        self.release(chunk as usize);
         task
     }
 
@@ -160,30 +180,30 @@ impl<C: Chunk, T> Window<C, T> {
         for id in pinned {
             let Stored { chunk, live, mut first } = self.chunks.remove(id);
             for _ in 0..live {
-                let entry = &mut self.entries[first.expect("a live record is open")];
-                let copy = Stored { chunk: chunk.extract(entry.index), live: 1, first };
-                (entry.chunk, entry.index) = (self.chunks.insert(copy), 0);
+                let entry = &mut self.entries[first.expect("a live record is open").key()];
+                let copy = Stored { chunk: chunk.extract(entry.index as usize), live: 1, first };
+                (entry.chunk, entry.index) = (self.chunks.insert(copy) as u32, 0);
                 first = entry.newer;
             }
         }
     }
 
     pub(crate) fn offset(&self, slot: Slot) -> i64 {
-        self.entries[slot].offset
+        self.entries[slot.key()].offset
     }
 
     pub(crate) fn record(&self, slot: Slot, attempt: u32) -> C::Record {
-        let entry = &self.entries[slot];
-        self.chunks[entry.chunk].chunk.record(entry.index, attempt)
+        let entry = &self.entries[slot.key()];
+        self.chunks[entry.chunk as usize].chunk.record(entry.index as usize, attempt)
     }
 
     /// The open records, oldest first.
     pub(crate) fn slots(&self) -> impl Iterator<Item = Slot> {
-        std::iter::successors(self.oldest, |&slot| self.entries[slot].newer)
+        std::iter::successors(self.oldest, |&slot| self.entries[slot.key()].newer)
     }
 
     pub(crate) fn holds(&self, slot: Slot, offset: i64) -> bool {
-        self.entries.get(slot).is_some_and(|entry| entry.offset == offset)
+        self.entries.get(slot.key()).is_some_and(|entry| entry.offset == offset)
     }
 
     pub(crate) fn unopened(&self) -> usize {
@@ -208,7 +228,7 @@ impl<C: Chunk, T> Window<C, T> {
     pub(crate) fn checkpoint(&self) -> Checkpoint {
         let frontier = self.frontier();
         let between = self.slots().map(|slot| {
-            let entry = &self.entries[slot];
+            let entry = &self.entries[slot.key()];
             entry.offset + 1..entry.newer.map_or(frontier, |newer| self.offset(newer))
         });
         let ahead = self.inherited.iter().map(|done| done.start.max(frontier)..done.end);
@@ -221,12 +241,12 @@ impl<C, T> Index<Slot> for Window<C, T> {
     type Output = T;
 
     fn index(&self, slot: Slot) -> &T {
-        &self.entries[slot].task
+        &self.entries[slot.key()].task
     }
 }
 
 impl<C, T> IndexMut<Slot> for Window<C, T> {
     fn index_mut(&mut self, slot: Slot) -> &mut T {
-        &mut self.entries[slot].task
+        &mut self.entries[slot.key()].task
     }
 }

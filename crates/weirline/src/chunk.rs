@@ -4,17 +4,20 @@ use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::Bytes;
+use integer_encoding::VarInt;
 
 use crate::Header;
+use crate::kafka::raw;
 
 /// Seeded for each process, so that no producer can aim keys at one lane.
 static KEY_HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
 
-/// The length of a key, value or header value that is null.
+/// The length of a key or value that is null.
 const NULL: u32 = u32::MAX;
 
-/// One record's place in the buffer, which holds its key, its value and then its headers.
+/// One record's place in the buffer, which holds its key, its value and then its headers as
+/// Kafka encodes them.
 #[derive(Clone, Copy)]
 pub(crate) struct Entry {
     pub(crate) offset: i64,
@@ -30,6 +33,7 @@ fn length(bytes: Option<&[u8]>) -> u32 {
     bytes.map_or(NULL, |bytes| bytes.len().try_into().expect("Kafka's lengths fit in 31 bits"))
 }
 
+#[inline]
 fn span(start: usize, len: u32) -> Option<Range<usize>> {
     (len != NULL).then(|| start..start + len as usize)
 }
@@ -39,10 +43,12 @@ impl Entry {
         (self.key_len != NULL).then_some(self.key_hash)
     }
 
+    #[inline]
     pub(crate) fn key(&self) -> Option<Range<usize>> {
         span(self.start, self.key_len)
     }
 
+    #[inline]
     pub(crate) fn value(&self) -> Option<Range<usize>> {
         span(self.key().map_or(self.start, |key| key.end), self.value_len)
     }
@@ -64,11 +70,17 @@ impl Chunk {
         let entry = &self.entries[index];
         let start = entry.value().or(entry.key()).map_or(entry.start, |last| last.end);
         let mut rest = &self.data[start..self.end_of(index)];
-        std::iter::from_fn(move || {
-            let (name_len, value_len) = (rest.try_get_u32_ne().ok()?, rest.get_u32_ne());
-            let mut take = |len| rest.split_off(..span(0, len)?.end);
-            Some(Header { name: take(name_len)?, value: take(value_len) })
+        let count = take_number(&mut rest).unwrap_or(0);
+        (0..count).map_while(move |_| {
+            Some(Header { name: take_bytes(&mut rest)??, value: take_bytes(&mut rest)? })
         })
+    }
+
+    /// Starts fetching a record that another core has written, so that its call need not wait.
+    #[inline]
+    pub(crate) fn prefetch(&self, index: usize) {
+        self.entries.get(index + 2).map(raw::prefetch);
+        self.entries.get(index).and_then(|entry| self.data.get(entry.start)).map(raw::prefetch);
     }
 
     /// A chunk with a copy of one record.
@@ -83,6 +95,25 @@ impl Chunk {
     }
 }
 
+fn take_number(rest: &mut &[u8]) -> Option<i32> {
+    let (number, width) = i32::decode_var(rest)?;
+    rest.split_off(..width).map(|_| number)
+}
+
+/// A negative length stands for null.
+fn take_bytes<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
+    usize::try_from(take_number(rest)?).map_or(Some(None), |len| rest.split_off(..len).map(Some))
+}
+
+pub(crate) fn encode_headers(headers: &[(Vec<u8>, Vec<u8>)]) -> Vec<u8> {
+    let number = |number: usize| (number as i32).encode_var_vec();
+    let parts = headers.iter().flat_map(|(name, value)| [name, value]);
+    number(headers.len())
+        .into_iter()
+        .chain(parts.flat_map(|part| [number(part.len()), part.clone()].concat()))
+        .collect()
+}
+
 pub(crate) struct ChunkWriter {
     data: Vec<u8>,
     entries: Vec<Entry>,
@@ -93,12 +124,14 @@ impl ChunkWriter {
         Self { data: Vec::with_capacity(bytes), entries: Vec::with_capacity(records) }
     }
 
+    #[inline]
     pub(crate) fn push(
         &mut self,
         offset: i64,
         timestamp: i64,
         key: Option<&[u8]>,
         value: Option<&[u8]>,
+        headers: &[u8],
     ) {
         self.entries.push(Entry {
             offset,
@@ -110,20 +143,12 @@ impl ChunkWriter {
         });
         self.data.extend_from_slice(key.unwrap_or_default());
         self.data.extend_from_slice(value.unwrap_or_default());
-    }
-
-    /// Adds a header to the last record pushed.
-    pub(crate) fn push_header(&mut self, header: Header<'_>) {
-        self.data.put_u32_ne(length(Some(header.name)));
-        self.data.put_u32_ne(length(header.value));
-        self.data.extend_from_slice(header.name);
-        self.data.extend_from_slice(header.value.unwrap_or_default());
+        self.data.extend_from_slice(headers);
     }
 
     /// The chunk, unless it would be empty.
     pub(crate) fn finish(self, topic: Arc<str>, partition: i32) -> Option<Chunk> {
-        // Headers are not counted in advance, so the buffer may have grown past its need.
-        let data = self.data.into_boxed_slice().into();
+        let data = self.data.into();
         (!self.entries.is_empty()).then(|| Chunk { topic, partition, data, entries: self.entries })
     }
 }

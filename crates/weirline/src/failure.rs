@@ -121,8 +121,8 @@ impl Failure {
         self.0.0.delay
     }
 
-    pub(crate) fn into_fault(self) -> Fault {
-        self.0.0
+    pub(crate) fn into_fault(self) -> Box<Fault> {
+        self.0.0.into()
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::Deserialize;
 
-use crate::chunk::{Chunk, ChunkWriter, Entry};
+use crate::chunk::{Chunk, ChunkWriter, Entry, encode_headers};
 use crate::{Failure, Position};
 
 /// One Kafka record. It is owned and cheap to clone.
@@ -208,10 +208,8 @@ impl RecordBuilder {
     pub fn build(self) -> Record {
         let mut writer = ChunkWriter::with_capacity(1, 0);
         let timestamp = self.timestamp.unwrap_or(-1);
-        writer.push(self.offset, timestamp, self.key.as_deref(), self.value.as_deref());
-        for (name, value) in &self.headers {
-            writer.push_header(Header { name, value: Some(value) });
-        }
+        let headers = encode_headers(&self.headers);
+        writer.push(self.offset, timestamp, self.key.as_deref(), self.value.as_deref(), &headers);
         let topic = self.topic.as_deref().unwrap_or("test");
         let chunk = writer.finish(topic.into(), self.partition).expect("it has one record");
         Record::new(Arc::new(chunk), 0, self.attempt.max(1))

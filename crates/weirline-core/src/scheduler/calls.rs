@@ -1,9 +1,10 @@
 //! Starting and ending calls to the handler.
 
+use std::hint::black_box;
+
 use super::{Effect, PartitionId, Scheduler};
 use crate::evidence::Mark;
-use crate::partition::Source;
-use crate::window::Slot;
+use crate::partition::{Slots, Source};
 use crate::{Chunk, Fault, Time};
 
 /// One call to the handler. It must be finished exactly once; a second answer is dropped.
@@ -24,11 +25,9 @@ impl CallId {
 pub(super) struct Call {
     pub(super) partition: PartitionId,
     /// Empty when no call is using this place.
-    pub(super) slots: Vec<Slot>,
+    pub(super) slots: Slots,
     pub(super) mark: Mark,
     pub(super) started_at: Time,
-    /// Records that an operator wants out of the way.
-    pub(super) evicted: Vec<Slot>,
     cut_off: bool,
     is_retry: bool,
 }
@@ -44,17 +43,18 @@ pub(super) struct Calls {
 }
 
 impl Calls {
-    pub(super) fn running(&self) -> impl Iterator<Item = &Call> {
-        self.places.iter().filter(|call| !call.slots.is_empty())
+    pub(super) fn started_at(&self, place: u32) -> Time {
+        self.places[place as usize].started_at
     }
 
-    pub(super) fn cut_off(&mut self, mut choose: impl FnMut(&mut Call) -> bool) {
-        for call in self.places.iter_mut().filter(|call| !call.slots.is_empty()) {
-            call.cut_off |= choose(call);
+    pub(super) fn cut_off(&mut self, choose: impl Fn(usize, &Call) -> bool) {
+        for (place, call) in self.places.iter_mut().enumerate() {
+            call.cut_off |= choose(place, call);
         }
         self.check_at = Time::ZERO;
     }
 
+    #[inline]
     fn free_place(&mut self) -> usize {
         if self.free.is_empty() {
             self.free.push(self.places.len());
@@ -71,7 +71,11 @@ impl<C: Chunk> Scheduler<C> {
     }
 
     /// Starts a call, and appends its records, all of one partition and in offset order.
-    pub fn start_call(&mut self, now: Time, records: &mut Vec<C::Record>) -> Option<CallId> {
+    pub fn start_call(
+        &mut self,
+        now: Time,
+        records: &mut impl Extend<C::Record>,
+    ) -> Option<CallId> {
         if now >= self.member_until {
             return None;
         }
@@ -93,7 +97,7 @@ impl<C: Chunk> Scheduler<C> {
         &mut self,
         index: usize,
         now: Time,
-        records: &mut Vec<C::Record>,
+        records: &mut impl Extend<C::Record>,
     ) -> Option<CallId> {
         let partition = &mut self.partitions[index];
         let is_probe = partition.breaker.next_probe().is_some();
@@ -106,12 +110,11 @@ impl<C: Chunk> Scheduler<C> {
         let place = self.calls.free_place();
         let call = &mut self.calls.places[place];
         call.mark = self.judge.call_starts();
-        partition.records.fill(call.mark.call, sources, self.policy.batch_records, &mut call.slots);
+        partition.records.fill(place as u32, sources, self.policy.batch_records, &mut call.slots);
         let window = &partition.records.window;
         call.is_retry = window[*call.slots.first()?].case.is_some();
         (call.partition, call.started_at) = (partition.id, now);
         call.cut_off = false;
-        call.evicted.clear();
         records.extend(call.slots.iter().map(|&slot| window.record(slot, window[slot].attempts)));
 
         self.calls.free.pop();
@@ -123,8 +126,20 @@ impl<C: Chunk> Scheduler<C> {
         Some(CallId { index: place, number: call.mark.call })
     }
 
+    /// Reads what finishing these calls will read, a step at a time for all of them, so that the
+    /// processor waits for their cache misses together instead of one after another.
+    pub fn warm(&self, calls: impl Iterator<Item = CallId> + Clone) {
+        let heads = calls.filter_map(|id| {
+            let call = &self.calls.places[id.index];
+            Some((&self.assigned(call.partition)?.records, *call.slots.first()?))
+        });
+        heads.clone().for_each(|(_, slot)| _ = black_box(slot));
+        heads.clone().for_each(|(records, slot)| _ = black_box(records.window.offset(slot)));
+        heads.for_each(|(records, slot)| _ = black_box(records.is_head(slot)));
+    }
+
     /// Ends a call. A batch that failed is taken to have applied none of its records.
-    pub fn finish_call(&mut self, id: CallId, outcome: Result<(), Fault>, now: Time) {
+    pub fn finish_call(&mut self, id: CallId, outcome: Result<(), Box<Fault>>, now: Time) {
         let call = &mut self.calls.places[id.index];
         if call.mark.call != id.number || call.slots.is_empty() {
             return;
@@ -139,7 +154,7 @@ impl<C: Chunk> Scheduler<C> {
                 Ok(()) => self.call_succeeded(id.index, now),
                 Err(fault) => {
                     let call = std::mem::take(&mut self.calls.places[id.index]);
-                    self.call_failed(&call, fault, now);
+                    self.call_failed(&call, *fault, now);
                 }
             }
             self.reconsider(owner.index, now);

@@ -82,11 +82,10 @@ impl<C: Chunk> Scheduler<C> {
         match records.window[slot].state {
             State::Publishing => {}
             State::Halted => return Err(EvictError::NotInHand),
-            State::Running(number) => self.calls.cut_off(|call| {
-                let is_its_call = call.mark.call == number;
-                call.evicted.extend(is_its_call.then_some(slot));
-                is_its_call
-            }),
+            State::Running(place) => {
+                self.partitions[id.index].records.window[slot].evicted = true;
+                self.calls.cut_off(|other, _| other == place as usize);
+            }
             state => {
                 self.partitions[id.index].parked -= usize::from(state == State::Parked);
                 self.publish_evicted(id.index, slot);

@@ -6,7 +6,7 @@ use super::calls::Call;
 use super::{Effect, Scheduler};
 use crate::breaker::Breaker;
 use crate::evidence::Case;
-use crate::partition::{State, Task};
+use crate::partition::State;
 use crate::{Cause, Chunk, FailureKind, Fault, Time};
 
 impl<C: Chunk> Scheduler<C> {
@@ -20,10 +20,11 @@ impl<C: Chunk> Scheduler<C> {
             case.fault = fault.clone();
             case.outcome_unknown |= fault.cause == Cause::Timeout;
         }
-        if !call.evicted.is_empty() {
+        let window = &self.partitions[index].records.window;
+        let evicted: Vec<_> = call.slots.iter().filter(|&&slot| window[slot].evicted).collect();
+        if !evicted.is_empty() {
             self.put_back(call, None);
-            let evicted = call.slots.iter().filter(|slot| call.evicted.contains(slot));
-            return evicted.for_each(|&slot| self.publish_evicted(index, slot));
+            return evicted.into_iter().for_each(|&slot| self.publish_evicted(index, slot));
         }
         match (fault.kind, &call.slots[..]) {
             (FailureKind::Unavailable, _) => self.wait_for_sink(call, &fault, now),
@@ -54,7 +55,7 @@ impl<C: Chunk> Scheduler<C> {
         let window = &mut self.partitions[call.partition.index].records.window;
         let mut fewest_waits = u32::MAX;
         for &slot in &call.slots {
-            let case = case_of(&mut window[slot]);
+            let case = window[slot].case();
             case.waits = case.waits.saturating_add(1);
             fewest_waits = fewest_waits.min(case.waits);
         }
@@ -65,7 +66,7 @@ impl<C: Chunk> Scheduler<C> {
         let partition = &mut self.partitions[call.partition.index];
         let mut first_time = false;
         for &slot in &call.slots {
-            let case = case_of(&mut partition.records.window[slot]);
+            let case = partition.records.window[slot].case();
             first_time |= !case.refused;
             case.excuse();
         }
@@ -78,7 +79,7 @@ impl<C: Chunk> Scheduler<C> {
     fn retry_or_give_up(&mut self, call: &Call, fault: &Fault, now: Time) {
         let (index, slot) = (call.partition.index, call.slots[0]);
         let alone = self.has_one_thing_to_try();
-        let case = case_of(&mut self.partitions[index].records.window[slot]);
+        let case = self.partitions[index].records.window[slot].case();
         if self.judge.convicts(case, call.mark, now, &self.policy.retry, alone) {
             return self.give_up(index, slot);
         }
@@ -110,11 +111,10 @@ impl<C: Chunk> Scheduler<C> {
             if named && window[slot].batch_limit > 1 {
                 continue;
             }
-            window[slot].batch_limit = if named { 1 } else { call.slots.len().div_ceil(2) };
+            window[slot].batch_limit = if named { 1 } else { call.slots.len().div_ceil(2) as u32 };
             if fault.kind == FailureKind::Retry {
                 let is_first = slot == call.slots[0];
-                may_be_the_sink &=
-                    !self.judge.suspect(case_of(&mut window[slot]), call.mark, is_first);
+                may_be_the_sink &= !self.judge.suspect(window[slot].case(), call.mark, is_first);
             }
         }
         let waits = may_be_the_sink || !fault.delay.is_zero();
@@ -132,8 +132,4 @@ impl<C: Chunk> Scheduler<C> {
         }
         self.effects.push(Effect::Fatal(self.casualty(index, call.slots[0])));
     }
-}
-
-fn case_of(task: &mut Task) -> &mut Case {
-    task.case.as_mut().expect("a failed record has a case")
 }

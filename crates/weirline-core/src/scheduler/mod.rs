@@ -181,7 +181,7 @@ impl<C: Chunk> Scheduler<C> {
         if self.assigned(id).is_some() {
             let partition = self.partitions.remove(id.index);
             self.turns.remove_partition(id.index, &partition.seat);
-            self.calls.cut_off(|call| call.partition == id);
+            self.calls.cut_off(|_, call| call.partition == id);
         }
     }
 
@@ -237,11 +237,13 @@ impl<C: Chunk> Scheduler<C> {
 }
 
 impl<C: Chunk> Assigned<C> {
+    #[inline]
     fn wants_call(&self) -> bool {
         !self.paused && self.records.has_candidates()
     }
 
     /// The time before which no call starts: the next probe, or the end of gathering a batch.
+    #[inline]
     fn held_until(&self, policy: &Policy) -> Option<Time> {
         let gathering = |_: &Time| self.records.candidates() < policy.batch_records;
         self.breaker.next_probe().max(self.gather_until.filter(gathering))

@@ -99,9 +99,9 @@ impl<C: Chunk> Scheduler<C> {
                 format!("its dead letter is not confirmed yet: {}", case.fault.message).into()
             }
             (Some(case), _) => case.fault.message.clone(),
-            (None, State::Running(number)) => {
-                let call = self.calls.running().find(|call| call.mark.call == number)?;
-                let waited = now.checked_sub(call.started_at).filter(|&w| w >= SLOW_CALL)?;
+            (None, State::Running(place)) => {
+                let waited =
+                    now.checked_sub(self.calls.started_at(place)).filter(|&w| w >= SLOW_CALL)?;
                 format!("no answer after {}s", waited.as_secs()).into()
             }
             (None, _) => return None,

@@ -2,12 +2,15 @@
 
 use crate::{Failure, Record};
 
+/// The records of one call.
+pub(crate) type Records = smallvec::SmallVec<[Record; 1]>;
+
 pub(crate) trait Handler: Send + Sync + 'static {
     const TAKES_BATCHES: bool;
     const BLOCKS: bool;
 
-    /// Takes the records out of `batch`, whose buffer is kept if it can be.
-    fn call(&self, batch: &mut Vec<Record>) -> impl Future<Output = Result<(), Failure>> + Send;
+    /// Takes the records out of `batch`.
+    fn call(&self, batch: &mut Records) -> impl Future<Output = Result<(), Failure>> + Send;
 }
 
 pub(crate) struct Single<F>(pub(crate) F);
@@ -15,7 +18,8 @@ pub(crate) struct Batch<F>(pub(crate) F);
 pub(crate) struct BlockingSingle<F>(pub(crate) F);
 pub(crate) struct BlockingBatch<F>(pub(crate) F);
 
-fn only(batch: &mut Vec<Record>) -> Record {
+#[inline]
+fn only(batch: &mut Records) -> Record {
     batch.pop().expect("a call has a record")
 }
 
@@ -27,8 +31,8 @@ where
     const TAKES_BATCHES: bool = false;
     const BLOCKS: bool = false;
 
-    async fn call(&self, batch: &mut Vec<Record>) -> Result<(), Failure> {
-        self.0(only(batch)).await
+    fn call(&self, batch: &mut Records) -> impl Future<Output = Result<(), Failure>> + Send {
+        self.0(only(batch))
     }
 }
 
@@ -40,8 +44,8 @@ where
     const TAKES_BATCHES: bool = true;
     const BLOCKS: bool = false;
 
-    async fn call(&self, batch: &mut Vec<Record>) -> Result<(), Failure> {
-        self.0(std::mem::take(batch)).await
+    fn call(&self, batch: &mut Records) -> impl Future<Output = Result<(), Failure>> + Send {
+        self.0(std::mem::take(batch).into_vec())
     }
 }
 
@@ -52,7 +56,7 @@ where
     const TAKES_BATCHES: bool = false;
     const BLOCKS: bool = true;
 
-    async fn call(&self, batch: &mut Vec<Record>) -> Result<(), Failure> {
+    async fn call(&self, batch: &mut Records) -> Result<(), Failure> {
         self.0(only(batch))
     }
 }
@@ -64,7 +68,7 @@ where
     const TAKES_BATCHES: bool = true;
     const BLOCKS: bool = true;
 
-    async fn call(&self, batch: &mut Vec<Record>) -> Result<(), Failure> {
-        self.0(std::mem::take(batch))
+    async fn call(&self, batch: &mut Records) -> Result<(), Failure> {
+        self.0(std::mem::take(batch).into_vec())
     }
 }

@@ -4,5 +4,6 @@
 pub(crate) mod handler;
 pub(crate) mod pool;
 pub(crate) mod threads;
+mod tray;
 pub(crate) mod watchdog;
 mod worker;

@@ -12,11 +12,13 @@ use hdrhistogram::Histogram;
 use slab::Slab;
 use weirline_core::{CallId, Cause, FailureKind, Fault, Policy, Scheduler, Time};
 
-use crate::Record;
+use super::handler::Records;
 use crate::engine::mailbox::Held;
 
 /// How long a cancelled call has to end, before its thread is taken to be blocked.
 const GRACE: Duration = Duration::from_millis(250);
+/// With this many calls in flight, their state no longer stays in the cache.
+const CROWD: usize = 256;
 const LEAST_GIVEN_UP_CAP: usize = 256;
 const AN_HOUR_IN_MICROSECONDS: u64 = 3_600_000_000;
 
@@ -36,6 +38,28 @@ pub(crate) struct Badge {
     pub(crate) key: usize,
     /// Set when its current call is to be dropped.
     pub(crate) cancel: Arc<AtomicBool>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Turn {
+    Call,
+    /// Let other tasks run before the next call.
+    Yield,
+    #[default]
+    Idle,
+    End,
+}
+
+/// What a worker brings to the pool, and takes away.
+#[derive(Default)]
+pub(crate) struct Visit {
+    pub(crate) key: usize,
+    pub(crate) outcome: Option<Result<(), Box<Fault>>>,
+    pub(crate) took: Time,
+    /// The pool's answer. A worker asks for no call by bringing [`Turn::Yield`].
+    pub(crate) turn: Turn,
+    pub(crate) batch: Records,
+    pub(crate) is_crowded: bool,
 }
 
 /// How to get one more worker going, once the lock is released.
@@ -103,7 +127,38 @@ impl Pool {
             && self.workers.len() >= concurrency + concurrency.max(LEAST_GIVEN_UP_CAP)
     }
 
-    pub(crate) fn finish(&mut self, key: usize, outcome: Result<(), Fault>, took: Time, now: Time) {
+    /// Ends a worker's call, and starts its next one if there is any.
+    pub(crate) fn serve(&mut self, visit: &mut Visit, now: Time) {
+        if let Some(outcome) = visit.outcome.take() {
+            self.finish(visit.key, outcome, visit.took, now);
+        }
+        let worker = &mut self.workers[visit.key];
+        visit.is_crowded = self.scheduler.running() >= CROWD;
+        visit.turn = if worker.retired {
+            Turn::End
+        } else if visit.turn == Turn::Yield {
+            Turn::Yield
+        } else if let Some(call) = self.scheduler.start_call(now, &mut visit.batch) {
+            worker.call = Some(call);
+            if self.callers.len() <= call.index() {
+                self.callers.resize(call.index() + 1, 0);
+            }
+            self.callers[call.index()] = visit.key;
+            Turn::Call
+        } else {
+            self.idle.push(visit.key);
+            Turn::Idle
+        };
+    }
+
+    pub(crate) fn serve_all(&mut self, visits: &mut [Visit], now: Time) {
+        let calls = visits.iter().filter_map(|visit| self.workers[visit.key].call);
+        calls.clone().for_each(|call| _ = std::hint::black_box(call));
+        self.scheduler.warm(calls);
+        visits.iter_mut().for_each(|visit| self.serve(visit, now));
+    }
+
+    fn finish(&mut self, key: usize, outcome: Result<(), Box<Fault>>, took: Time, now: Time) {
         let worker = &mut self.workers[key];
         if worker.cancelled_at.take().is_some() {
             worker.cancel.store(false, Relaxed);
@@ -116,44 +171,26 @@ impl Pool {
         }
     }
 
-    /// Notes that a worker has come for work, and says whether it is still wanted.
-    pub(crate) fn arrive(&mut self, key: usize, waker: &Waker) -> bool {
+    /// Whether an idle worker has been called for. A wake-up may also be a stale one of a handler.
+    pub(crate) fn report_for_work(&mut self, key: usize, waker: &Waker) -> bool {
         let worker = &mut self.workers[key];
-        if std::mem::take(&mut worker.summoned) {
+        let summoned = std::mem::take(&mut worker.summoned);
+        if summoned {
             self.summoned -= 1;
             worker.waker.clone_from(waker);
         }
-        !worker.retired
-    }
-
-    /// Starts a call for a worker, or leaves it idle.
-    pub(crate) fn start(&mut self, key: usize, now: Time, batch: &mut Vec<Record>) -> bool {
-        let Some(call) = self.scheduler.start_call(now, batch) else {
-            self.idle.push(key);
-            return false;
-        };
-        self.workers[key].call = Some(call);
-        if self.callers.len() <= call.index() {
-            self.callers.resize(call.index() + 1, 0);
-        }
-        self.callers[call.index()] = key;
-        true
-    }
-
-    /// Whether an idle worker has been called for. A wake-up may also be a stale one of a handler.
-    pub(crate) fn is_called(&self, key: usize) -> bool {
-        self.workers[key].summoned || self.workers[key].retired
+        summoned || worker.retired
     }
 
     pub(crate) fn leave(&mut self, key: usize, now: Time) {
         let died = Fault::new(FailureKind::Retry, Cause::Panic, "the handler's worker died");
-        self.finish(key, Err(died), Time::ZERO, now);
+        self.finish(key, Err(died.into()), Time::ZERO, now);
         self.summoned -= usize::from(self.workers.remove(key).summoned);
     }
 
-    pub(crate) fn timeout_fault(policy: &Policy) -> Fault {
+    pub(crate) fn timeout_fault(policy: &Policy) -> Box<Fault> {
         let message = format!("the call was cut off with no answer (timeout {:?})", policy.timeout);
-        Fault::new(FailureKind::Retry, Cause::Timeout, message)
+        Fault::new(FailureKind::Retry, Cause::Timeout, message).into()
     }
 
     /// Cancels overdue calls, and gives up the workers that do not heed that. Returns those to wake.
@@ -161,10 +198,8 @@ impl Pool {
         let mut cancelled = Vec::new();
         for call in self.scheduler.overdue(now) {
             let worker = &mut self.workers[self.callers[call.index()]];
-            if worker.cancelled_at.is_none() {
-                worker.cancel.store(true, Relaxed);
-                cancelled.push(worker.waker.clone());
-            }
+            worker.cancel.store(true, Relaxed);
+            cancelled.push(worker.waker.clone());
             if now >= *worker.cancelled_at.get_or_insert(now) + GRACE || !can_cancel {
                 (worker.call, worker.retired) = (None, true);
                 self.scheduler.finish_call(call, Err(Self::timeout_fault(&self.policy)), now);

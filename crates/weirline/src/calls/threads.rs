@@ -4,7 +4,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
@@ -19,7 +18,8 @@ use crate::engine::shared::Shared;
 const STARVED_AFTER: Duration = Duration::from_secs(1);
 const MOST_RUNTIMES: usize = 32;
 
-type Work = Box<dyn Fn(Worker) -> BoxFuture<'static, ()> + Send + Sync>;
+/// Starts a worker on the runtime, or without one on a thread of its own.
+type Start = Box<dyn Fn(Worker, Option<&Runtime>) -> io::Result<()> + Send + Sync>;
 
 /// A runtime, and the last trivial task that it was given.
 struct Watched {
@@ -48,7 +48,7 @@ pub(crate) enum Health {
 }
 
 struct Crew {
-    work: Work,
+    start: Start,
     /// The first is the one in use. There is none for a blocking handler.
     runtimes: Vec<Watched>,
 }
@@ -61,9 +61,19 @@ pub(crate) struct Threads {
 
 impl Threads {
     pub(crate) fn new<H: Handler>(handler: Arc<H>) -> io::Result<Self> {
-        let work: Work = Box::new(move |worker| Box::pin(worker.work(handler.clone())));
+        let start: Start = Box::new(move |worker, runtime| {
+            let work = worker.work(handler.clone());
+            match runtime {
+                Some(runtime) => drop(runtime.spawn(work)),
+                None => {
+                    let thread = std::thread::Builder::new().name("weirline-handler".into());
+                    thread.spawn(|| pollster::block_on(work))?;
+                }
+            }
+            Ok(())
+        });
         let runtimes = if H::BLOCKS { Vec::new() } else { vec![Watched::start()?] };
-        Ok(Self { blocking: H::BLOCKS, crew: Mutex::new(Some(Crew { work, runtimes })) })
+        Ok(Self { blocking: H::BLOCKS, crew: Mutex::new(Some(Crew { start, runtimes })) })
     }
 
     pub(crate) fn can_cancel(&self) -> bool {
@@ -73,16 +83,8 @@ impl Threads {
     pub(crate) fn hire(&self, shared: Arc<Shared>, badge: Badge) -> io::Result<()> {
         let worker = Worker::new(shared, badge);
         let crew = self.crew.lock();
-        let Some(Crew { work, runtimes }) = &*crew else { return Ok(()) };
-        let work = work(worker);
-        match runtimes.first() {
-            Some(watched) => drop(watched.runtime.spawn(work)),
-            None => {
-                let thread = std::thread::Builder::new().name("weirline-handler".into());
-                thread.spawn(|| pollster::block_on(work))?;
-            }
-        }
-        Ok(())
+        let Some(Crew { start, runtimes }) = &*crew else { return Ok(()) };
+        start(worker, runtimes.first().map(|watched| &watched.runtime))
     }
 
     /// Checks that the runtime still runs tasks. The probe also wakes a parked thread, which then

@@ -6,16 +6,17 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use weirline_core::{Cause, FailureKind, Fault, Time};
 
-use super::handler::Handler;
-use super::pool::{Badge, Pool};
+use super::handler::{Handler, Records};
+use super::pool::{Badge, Pool, Turn, Visit};
+use super::tray;
 use crate::engine::shared::Shared;
 use crate::failure::capped;
-use crate::{Error, Failure, Record, Tombstones};
+use crate::{Error, Failure, Tombstones};
 
 /// For calls this short, a second worker would only fight over the lock.
 const QUICK_CALL: Duration = Duration::from_micros(2);
@@ -26,98 +27,102 @@ const TIME_SLICE: Duration = Duration::from_micros(500);
 pub(super) struct Worker {
     shared: Arc<Shared>,
     badge: Badge,
-    batch: Vec<Record>,
-    outcome: Option<Result<(), Fault>>,
+    visit: Visit,
     started_at: Time,
     /// When it last had to wait, or `None` if it has just done so.
     awake_since: Option<Time>,
     quick_calls: u32,
-    /// Work is ready, and is left for this worker in the hope that its call is quick again.
-    owes_summons: bool,
-    idle: bool,
-}
-
-enum Turn {
-    Call,
-    Yield,
-    End,
 }
 
 impl Worker {
     pub(super) fn new(shared: Arc<Shared>, badge: Badge) -> Self {
-        Self {
-            shared,
-            badge,
-            batch: Vec::new(),
-            outcome: None,
-            started_at: Time::ZERO,
-            awake_since: None,
-            quick_calls: 0,
-            owes_summons: false,
-            idle: false,
-        }
+        let visit = Visit { key: badge.key, ..Visit::default() };
+        Self { shared, badge, visit, started_at: Time::ZERO, awake_since: None, quick_calls: 0 }
     }
 
-    pub(super) async fn work<H: Handler>(mut self, handler: Arc<H>) {
+    #[expect(clippy::manual_async_fn, reason = "an async fn would hold the worker twice")]
+    pub(super) fn work<H: Handler>(mut self, handler: Arc<H>) -> impl Future<Output = ()> {
+        async move { self.keep_working(&*handler).await }
+    }
+
+    async fn keep_working<H: Handler>(&mut self, handler: &H) {
         loop {
-            match poll_fn(|context| self.take_turn(context.waker())).await {
-                Turn::Call => self.outcome = Some(self.call(&*handler).await),
-                Turn::Yield => tokio::task::yield_now().await,
+            match self.visit.turn {
+                Turn::Call => self.visit.outcome = Some(self.call(handler).await),
+                Turn::Yield => {
+                    tokio::task::yield_now().await;
+                    (self.visit.turn, self.awake_since) = (Turn::Call, None);
+                }
+                Turn::Idle => {
+                    let (pool, key) = (&self.shared.pool, self.badge.key);
+                    let is_called = |context: &mut Context<'_>| {
+                        pool.lock().report_for_work(key, context.waker())
+                    };
+                    poll_fn(
+                        |context| if is_called(context) { Poll::Ready(()) } else { Poll::Pending },
+                    )
+                    .await;
+                    (self.quick_calls, self.awake_since) = (0, None);
+                }
                 Turn::End => return,
+            }
+            let has_waited = self.visit.outcome.is_some() && self.awake_since.is_none();
+            self.note_time();
+            if has_waited && self.visit.is_crowded {
+                tray::visit_with_others(&self.shared, &mut self.visit).await;
+            } else {
+                self.visit_alone();
             }
         }
     }
 
-    fn take_turn(&mut self, waker: &Waker) -> Poll<Turn> {
-        let (key, now) = (self.badge.key, self.shared.now());
-        let mut pool = self.shared.pool.lock();
-        if self.idle && !pool.is_called(key) {
-            return Poll::Pending;
-        }
-        if let Some(outcome) = self.outcome.take() {
-            let took = now - self.started_at;
-            self.quick_calls = match took < QUICK_CALL {
+    #[inline]
+    fn note_time(&mut self) {
+        let now = self.shared.now();
+        self.visit.took = now - std::mem::replace(&mut self.started_at, now);
+        if self.visit.outcome.is_some() {
+            self.quick_calls = match self.visit.took < QUICK_CALL {
                 true => (self.quick_calls + 1).min(2 * QUICK_STREAK),
                 false => self.quick_calls.saturating_sub(QUICK_STREAK),
             };
-            pool.finish(key, outcome, took, now);
         }
-        let turn = if !pool.arrive(key, waker) {
-            Poll::Ready(Turn::End)
-        } else if now > *self.awake_since.get_or_insert(now) + TIME_SLICE {
-            Poll::Ready(Turn::Yield)
-        } else if pool.start(key, now, &mut self.batch) {
-            Poll::Ready(Turn::Call)
-        } else {
-            self.quick_calls = 0;
-            Poll::Pending
-        };
-        (self.started_at, self.idle) = (now, turn.is_pending());
-        if !matches!(turn, Poll::Ready(Turn::Call)) {
-            self.awake_since = None;
+        if now > *self.awake_since.get_or_insert(now) + TIME_SLICE {
+            self.visit.turn = Turn::Yield;
         }
-        let is_quick = self.quick_calls >= QUICK_STREAK && !matches!(turn, Poll::Ready(Turn::End));
-        self.owes_summons = is_quick;
-        let summons = if is_quick { None } else { pool.summon(now) };
-        self.shared.release(pool, summons);
-        turn
     }
 
-    async fn call<H: Handler>(&mut self, handler: &H) -> Result<(), Fault> {
+    #[inline]
+    fn visit_alone(&mut self) {
+        let mut pool = self.shared.pool.lock();
+        pool.serve(&mut self.visit, self.started_at);
+        // Work that is ready is left for this worker, in the hope that its call is quick again.
+        let works_alone = self.quick_calls >= QUICK_STREAK && self.visit.turn != Turn::End;
+        let summons = if works_alone { None } else { pool.summon(self.started_at) };
+        self.shared.release(pool, summons);
+    }
+
+    async fn call<H: Handler>(&mut self, handler: &H) -> Result<(), Box<Fault>> {
         if self.shared.settings.tombstones == Tombstones::Reject {
-            reject_tombstones(&mut self.batch)?;
+            reject_tombstones(&mut self.visit.batch)?;
         }
-        let mut call = pin!(handler.call(&mut self.batch));
+        // A handler can also panic before it has made its future.
+        let (handler, batch) = (AssertUnwindSafe(handler), AssertUnwindSafe(&mut self.visit.batch));
+        let mut call = pin!(
+            catch_unwind(move || { handler }.0.call({ batch }.0))
+                .map_err(|panic| panic_fault(&*panic))?
+        );
+        let mut is_first_poll = true;
         poll_fn(|context| {
             match catch_unwind(AssertUnwindSafe(|| call.as_mut().poll(context))) {
                 Ok(Poll::Ready(answer)) => return Poll::Ready(answer.map_err(Failure::into_fault)),
-                Err(panic) => return Poll::Ready(Err(panic_fault(&*panic))),
+                Err(panic) => return Poll::Ready(Err(panic_fault(&*panic).into())),
                 Ok(Poll::Pending) => self.awake_since = None,
             }
-            if self.badge.cancel.load(Relaxed) {
+            // A cancellation wakes the task, so the first poll need not touch the flag.
+            if !std::mem::take(&mut is_first_poll) && self.badge.cancel.load(Relaxed) {
                 return Poll::Ready(Err(Pool::timeout_fault(&self.shared.settings.policy)));
             }
-            if std::mem::take(&mut self.owes_summons) {
+            if std::mem::take(&mut self.quick_calls) >= QUICK_STREAK {
                 self.shared.update(|_, _| {});
             }
             Poll::Pending
@@ -137,7 +142,7 @@ impl Drop for Worker {
     }
 }
 
-fn reject_tombstones(batch: &mut Vec<Record>) -> Result<(), Fault> {
+fn reject_tombstones(batch: &mut Records) -> Result<(), Box<Fault>> {
     let tombstones: Vec<_> = (0..batch.len()).filter(|&at| batch[at].value().is_none()).collect();
     if tombstones.is_empty() {
         return Ok(());

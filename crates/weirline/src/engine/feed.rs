@@ -20,7 +20,7 @@ use crate::kafka::raw::{Message, Queue};
 use crate::{Error, Tombstones};
 
 /// Large enough to spread the cost of a hand-over, small enough to free memory in fine steps.
-const CHUNK_BYTES: usize = 256 << 10;
+const CHUNK_BYTES: usize = 512 << 10;
 
 /// Why a partition can be read no further.
 pub(crate) enum Halt {
@@ -115,7 +115,9 @@ impl Feed {
 
         let size = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
         let records = messages.iter().filter(|message| message.error().is_none());
-        let bytes = records.map(|message| size(message.key()) + size(message.value())).sum();
+        let bytes = records
+            .map(|message| size(message.key()) + size(message.value()) + message.headers().len())
+            .sum();
         let mut copy = Copy {
             shared,
             assignment: &self.assignment,
@@ -170,10 +172,8 @@ impl Copy<'_> {
         if message.value().is_none() && self.shared.settings.tombstones == Tombstones::Skip {
             self.shared.skipped.fetch_add(1, Ordering::Relaxed);
         } else {
-            let headers =
-                message.headers().map_err(|code| self.unreadable(offset, &code.to_string()))?;
-            self.writer.push(offset, message.timestamp(), message.key(), message.value());
-            headers.for_each(|header| self.writer.push_header(header));
+            let (key, value) = (message.key(), message.value());
+            self.writer.push(offset, message.timestamp(), key, value, message.headers());
         }
         self.next = offset + 1;
         Ok(())
@@ -196,15 +196,12 @@ impl Copy<'_> {
             | NotImplemented
             | InvalidMessage
             | TopicAuthorizationFailed => {
-                return Err(self.unreadable(self.next, &reason()));
+                let (at, reason) = (self.assignment.name.at(self.next), reason());
+                let error = format!("cannot read {at}, and will not skip it: {reason}");
+                return Err(Halt::Unreadable(Error::Kafka(error)));
             }
             _ => tracing::debug!("{} will be fetched again: {}", self.assignment.name, reason()),
         }
         Ok(())
-    }
-
-    fn unreadable(&self, offset: i64, reason: &str) -> Halt {
-        let at = self.assignment.name.at(offset);
-        Halt::Unreadable(Error::Kafka(format!("cannot read {at}, and will not skip it: {reason}")))
     }
 }

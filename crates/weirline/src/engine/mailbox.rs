@@ -76,19 +76,24 @@ impl Drop for Held {
 impl weirline_core::Chunk for Held {
     type Record = Record;
 
+    #[inline]
     fn count(&self) -> usize {
         self.chunk.entries.len()
     }
 
+    #[inline]
     fn offset(&self, index: usize) -> i64 {
         self.chunk.entries[index].offset
     }
 
+    #[inline]
     fn key_hash(&self, index: usize) -> Option<u64> {
         self.chunk.entries[index].key_hash()
     }
 
+    #[inline]
     fn record(&self, index: usize, attempt: u32) -> Record {
+        self.chunk.prefetch(index + 1);
         Record::new(self.chunk.clone(), index, attempt)
     }
 

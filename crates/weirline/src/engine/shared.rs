@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use crossbeam::utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
 use ractor::ActorRef;
 use tokio::sync::Notify;
@@ -25,7 +26,7 @@ use crate::{Error, Record};
 pub(crate) struct Shared {
     pub(crate) settings: Settings,
     /// The poll loop never takes this lock, so nothing that a handler does can delay it.
-    pub(crate) pool: Mutex<Pool>,
+    pub(crate) pool: CachePadded<Mutex<Pool>>,
     pub(crate) threads: Threads,
     pub(crate) lease: Mutex<Lease>,
     pub(crate) stop: CancellationToken,
@@ -47,7 +48,7 @@ pub(crate) struct Shared {
 impl Shared {
     pub(crate) fn new(settings: Settings, threads: Threads, stop: CancellationToken) -> Self {
         Self {
-            pool: Mutex::new(Pool::new(settings.policy)),
+            pool: Mutex::new(Pool::new(settings.policy)).into(),
             lease: Mutex::new(Lease::new(properties::session_timeout(&settings))),
             settings,
             threads,

@@ -170,7 +170,9 @@ pub(crate) fn consumer(settings: &Settings, partitions: usize) -> ClientConfig {
     // the client leaves a partition whose queue is full out of its next long poll.
     let memory = settings.memory.min(1 << 30);
     let queue = (memory / 8 * 3 / partitions.max(1)).clamp(memory / 32, memory / 8);
-    let fetch = (memory / 64).clamp(16 << 10, 16 << 20);
+    let size = |name| consumer_property(settings, name).and_then(|bytes| bytes.parse().ok());
+    let tuned = (memory / 64).clamp(16 << 10, 16 << 20).max(size("message.max.bytes").unwrap_or(0));
+    let fetch = size("fetch.max.bytes").unwrap_or(tuned).max(1 << 10);
     let mut defaults = vec![
         ("check.crcs", "true".into()),
         ("queued.min.messages", (queue / CLIENT_BYTES_PER_RECORD).max(1).to_string()),
@@ -193,11 +195,6 @@ pub(crate) fn consumer(settings: &Settings, partitions: usize) -> ClientConfig {
         ]);
     }
     let mut config = client(settings, &defaults, &settings.consumer_properties);
-    let largest = |name| config.get(name).and_then(|value| value.parse::<u64>().ok());
-    if consumer_property(settings, "fetch.max.bytes").is_none() {
-        let least = largest("fetch.max.bytes").max(largest("message.max.bytes"));
-        config.set("fetch.max.bytes", least.unwrap_or_default().to_string());
-    }
     config.set("group.id", &settings.group).set("auto.offset.reset", "error");
     config.set("enable.auto.commit", "false").set("enable.auto.offset.store", "false");
     config.set("enable.partition.eof", "true");

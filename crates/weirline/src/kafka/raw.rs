@@ -4,6 +4,7 @@
 //! header names and commit metadata that are not UTF-8, and knows no leader epochs or topic ids.
 
 use std::ffi::{CString, c_void};
+use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
@@ -48,6 +49,7 @@ impl Queue {
         name: &TopicPartition,
         on_arrival: Callback,
     ) -> Option<Self> {
+        check_release().ok()?;
         let (client, topic) = (consumer.client().native_ptr(), CString::new(&*name.topic).ok()?);
         // SAFETY: the client is alive, and the name is copied.
         let queue =
@@ -99,12 +101,44 @@ impl Drop for Queue {
     }
 }
 
+/// The start of librdkafka's `rd_kafka_msg_t`, which every consumed message is the head of.
+///
+/// The calls for headers allocate even when there are none, and cut names at the first NUL.
+#[repr(C)]
+struct Consumed {
+    public: sys::rd_kafka_message_t,
+    link: [*const c_void; 2],
+    flags: i32,
+    timestamp_type: i32,
+    timestamp: i64,
+    parsed_headers: *const c_void,
+    status: i32,
+    broker: i32,
+    headers: WireBytes,
+    leader_epoch: i32,
+}
+
+#[repr(C)]
+struct WireBytes {
+    len: i32,
+    data: *const c_void,
+    inline: [u8; 1],
+}
+
+/// The manifest asks for this release, but a build can link the system's library instead.
+const MIRRORED_RELEASE: &str = "2.16.";
+
+/// Fails unless [`Consumed`] is known to be right.
+pub(crate) fn check_release() -> Result<(), String> {
+    match rdkafka::util::get_rdkafka_version().1 {
+        linked if linked.starts_with(MIRRORED_RELEASE) => Ok(()),
+        linked => Err(format!("librdkafka {linked} is linked, and {MIRRORED_RELEASE}x is needed")),
+    }
+}
+
 /// A record, or an error in its place.
 #[repr(transparent)]
-pub(crate) struct Message<'a>(
-    NonNull<sys::rd_kafka_message_t>,
-    std::marker::PhantomData<&'a Queue>,
-);
+pub(crate) struct Message<'a>(NonNull<sys::rd_kafka_message_t>, PhantomData<&'a Queue>);
 
 impl Message<'_> {
     fn fields(&self) -> &sys::rd_kafka_message_t {
@@ -132,39 +166,26 @@ impl Message<'_> {
         unsafe { bytes(self.fields().payload, self.fields().len) }
     }
 
+    fn private(&self) -> &Consumed {
+        // SAFETY: records and errors alike are the head of an `rd_kafka_msg_t`, and no queue is
+        // split before `check_release` has passed.
+        unsafe { self.0.cast().as_ref() }
+    }
+
+    /// Negative if the record has none.
     pub(crate) fn timestamp(&self) -> i64 {
-        // SAFETY: the message is alive, and the type is optional.
-        unsafe { sys::rd_kafka_message_timestamp(self.0.as_ptr(), ptr::null_mut()) }
+        if self.private().timestamp_type == 0 { -1 } else { self.private().timestamp }
     }
 
     pub(crate) fn leader_epoch(&self) -> i32 {
-        // SAFETY: the message is alive.
-        unsafe { sys::rd_kafka_message_leader_epoch(self.0.as_ptr()) }
+        self.private().leader_epoch
     }
 
-    /// Fails if the record has headers that the client cannot parse.
-    pub(crate) fn headers(&self) -> Result<impl Iterator<Item = Header<'_>>, RDKafkaErrorCode> {
-        let mut headers = ptr::null_mut();
-        // SAFETY: the message is alive and not `Sync`, so the lazy parse cannot race.
-        let count = match unsafe { sys::rd_kafka_message_headers(self.0.as_ptr(), &mut headers) } {
-            sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR__NOENT => 0,
-            // SAFETY: the call has set `headers`.
-            sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR => unsafe {
-                sys::rd_kafka_header_cnt(headers)
-            },
-            error => return Err(error.into()),
-        };
-        Ok((0..count).map(move |index| {
-            let (mut name, mut value, mut value_len) = (ptr::null(), ptr::null(), 0);
-            // SAFETY: the index is in range, and the message owns its headers. A name may hold a
-            // NUL, and no call gives its length. In `rd_kafka_header_t` the name follows its length
-            // and one pointer; the manifest pins the librdkafka release that this is checked for.
-            unsafe {
-                sys::rd_kafka_header_get_all(headers, index, &mut name, &mut value, &mut value_len);
-                let name = bytes(name.cast(), name.cast::<usize>().sub(2).read());
-                Header { name: name.unwrap_or_default(), value: bytes(value, value_len) }
-            }
-        }))
+    /// The headers in Kafka's own encoding.
+    pub(crate) fn headers(&self) -> &[u8] {
+        let WireBytes { len, data, .. } = self.private().headers;
+        // SAFETY: they lie in the fetched buffer, which the message keeps alive.
+        unsafe { bytes(data, len.max(0) as usize) }.unwrap_or_default()
     }
 }
 
@@ -173,6 +194,18 @@ impl Drop for Message<'_> {
         // SAFETY: this is the only owner.
         unsafe { sys::rd_kafka_message_destroy(self.0.as_ptr()) }
     }
+}
+
+/// Asks for memory to be brought into the cache.
+#[inline]
+pub(crate) fn prefetch<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE, and a prefetch has no other effect.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(ptr::from_ref(value).cast());
+    }
+    let _ = value;
 }
 
 /// Headers for a producer, with names of any bytes.

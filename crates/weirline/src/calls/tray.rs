@@ -1,0 +1,71 @@
+//! Lets workers whose calls end together visit the pool together.
+//!
+//! With thousands of calls in flight, a visit is mostly cache misses, and the pool's own state
+//! moves between cores with each one. So a worker leaves its visit on its thread's tray and goes to
+//! the back of the run queue. The first to come back serves the whole tray under one lock.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+
+use parking_lot::Mutex;
+
+use super::pool::Visit;
+use crate::engine::shared::Shared;
+
+/// Bounds how long the pool's lock is held.
+const TRAY_SIZE: usize = 128;
+
+struct Tray {
+    visits: Vec<Visit>,
+    served: bool,
+}
+
+thread_local! {
+    /// A handler thread works for one engine only.
+    static OPEN_TRAY: RefCell<Option<Arc<Mutex<Tray>>>> = const { RefCell::new(None) };
+}
+
+pub(super) async fn visit_with_others(shared: &Arc<Shared>, visit: &mut Visit) {
+    let (tray, place) = leave_on_tray(std::mem::take(visit));
+    // tokio's own yield would wait until the thread has nothing else to do.
+    let mut has_queued = false;
+    poll_fn(|context| match std::mem::replace(&mut has_queued, true) {
+        true => Poll::Ready(()),
+        false => {
+            context.waker().wake_by_ref();
+            Poll::Pending
+        }
+    })
+    .await;
+
+    let mut tray = tray.lock();
+    if !std::mem::replace(&mut tray.served, true) {
+        let mut pool = shared.pool.lock();
+        let now = shared.now();
+        pool.serve_all(&mut tray.visits, now);
+        let summons = pool.summon(now);
+        shared.release(pool, summons);
+    }
+    std::mem::swap(visit, &mut tray.visits[place]);
+}
+
+fn leave_on_tray(visit: Visit) -> (Arc<Mutex<Tray>>, usize) {
+    OPEN_TRAY.with_borrow_mut(|open| {
+        loop {
+            let new = || {
+                Arc::new(Mutex::new(Tray { visits: Vec::with_capacity(TRAY_SIZE), served: false }))
+            };
+            let shared = open.get_or_insert_with(new).clone();
+            let mut tray = shared.lock();
+            let place = tray.visits.len();
+            if !tray.served && place < TRAY_SIZE {
+                tray.visits.push(visit);
+                drop(tray);
+                return (shared, place);
+            }
+            *open = None;
+        }
+    })
+}
