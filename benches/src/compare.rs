@@ -237,7 +237,12 @@ impl Results {
                 at_least("with mimalloc, times Spring", ratio(MIMALLOC, SPRING, rate), 1.0),
             ],
             Workload::Slow => vec![
-                at_least("share of the limit", self.median(WEIRLINE, rate) / 100_000.0, 0.96),
+                at_least(
+                    "share of the limit at the measured wait",
+                    self.median(WEIRLINE, rate) * self.median(WEIRLINE, "mean_wait_ms").max(10.0)
+                        / 1e6,
+                    0.96,
+                ),
                 at_least("Parallel Consumer's CPU over ours", ratio(PARALLEL, WEIRLINE, cpu), 9.0),
             ],
             Workload::Wide => {

@@ -77,7 +77,10 @@ impl Intake {
     /// How many bytes a partition may read now. Any allowance is good for one record.
     pub fn allowance(&self, load: &Load, total_held: usize) -> usize {
         let at_least = usize::from(load.held == 0 && total_held < self.memory / 4 * 3);
-        self.fair_holding(load, total_held).saturating_sub(load.held).max(at_least)
+        let fair = self.fair_holding(load, total_held);
+        // Topping up as soon as there is any room would make every chunk tiny.
+        let worth_reading = |room: &usize| load.unopened == 0 || *room >= fair / 8;
+        fair.checked_sub(load.held).filter(worth_reading).unwrap_or(0).max(at_least)
     }
 
     /// How many bytes a partition may take along before a pause discards the client's queue.

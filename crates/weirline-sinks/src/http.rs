@@ -265,7 +265,7 @@ mod tests {
         let wait = |text: &str| retry_after(&text.try_into().unwrap());
         assert_eq!(wait("7"), Some(Duration::from_secs(7)));
         assert_eq!(wait("86400"), Some(LONGEST_RETRY_AFTER));
-        assert_eq!(wait("Fri, 31 Dec 2999 23:59:59 GMT"), Some(LONGEST_RETRY_AFTER));
+        assert_eq!(wait("Tue, 31 Dec 2999 23:59:59 GMT"), Some(LONGEST_RETRY_AFTER));
         assert_eq!(wait("Wed, 21 Oct 2015 07:28:00 GMT"), None);
         assert_eq!(wait("soon"), None);
     }

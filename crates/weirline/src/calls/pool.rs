@@ -18,7 +18,7 @@ use crate::engine::mailbox::Held;
 /// How long a cancelled call has to end, before its thread is taken to be blocked.
 const GRACE: Duration = Duration::from_millis(250);
 /// With this many calls in flight, their state no longer stays in the cache.
-const CROWD: usize = 256;
+const CROWD: usize = 2048;
 const LEAST_GIVEN_UP_CAP: usize = 256;
 const AN_HOUR_IN_MICROSECONDS: u64 = 3_600_000_000;
 
