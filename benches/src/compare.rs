@@ -36,7 +36,7 @@ const JAVA: Contestant = ("bare Java loop", PEERS, "loop");
 const SPRING: Contestant = ("Spring Kafka", PEERS, "spring");
 const PARALLEL: Contestant = ("Parallel Consumer", PEERS, "parallel-consumer");
 const BINARY: Contestant = ("weirline run", "weirline", "");
-const POSTER: Contestant = ("bare reqwest loop", "pass-mimalloc", "bare");
+const POSTER: Contestant = ("bare reqwest loop", "pass", "bare");
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Workload {

@@ -6,11 +6,17 @@
 mod acknowledgement;
 mod backpressure;
 mod batches;
+mod broker_faults;
+mod chaos;
 mod commands;
+mod commit_metadata;
 mod config_errors;
 mod dead_letters;
 mod embedding;
 mod http_sink;
 mod isolation;
+mod log_changes;
+mod memory;
 mod outages;
+mod rebalances;
 mod rig;

@@ -13,6 +13,9 @@ const PAUSE_AFTER: Duration = Duration::from_secs(1);
 /// The time between rounds of resumes, in which the last round's fetches show up.
 const RESUME_ROUND: Duration = Duration::from_millis(50);
 
+/// What a partition's actors and its state in the client take, as measured.
+const BYTES_PER_PARTITION: usize = 22 << 10;
+
 /// What one partition holds.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
@@ -24,6 +27,8 @@ pub struct Load {
     pub unopened: u64,
     /// Chunks that it has looked through, ever.
     pub opened: u64,
+    /// The broker has records that have not been read.
+    pub has_backlog: bool,
     /// An operator holds it.
     pub on_hold: bool,
 }
@@ -55,6 +60,8 @@ impl Valve {
 /// The memory budget of one engine.
 #[derive(Debug)]
 pub struct Intake {
+    budget: usize,
+    /// What the partitions' own upkeep leaves of it.
     memory: usize,
     resumed_at: Time,
 }
@@ -62,7 +69,7 @@ pub struct Intake {
 impl Intake {
     /// A budget of `memory` bytes, the client's prefetch included.
     pub fn new(memory: usize) -> Self {
-        Self { memory, resumed_at: Time::ZERO }
+        Self { budget: memory, memory, resumed_at: Time::ZERO }
     }
 
     fn free(&self, total_held: usize) -> usize {
@@ -76,7 +83,7 @@ impl Intake {
 
     /// How many bytes a partition may read now. Any allowance is good for one record.
     pub fn allowance(&self, load: &Load, total_held: usize) -> usize {
-        let at_least = usize::from(load.held == 0 && total_held < self.memory / 4 * 3);
+        let at_least = usize::from(load.held == 0 && total_held < self.memory / 8 * 5);
         let fair = self.fair_holding(load, total_held);
         // Topping up as soon as there is any room would make every chunk tiny.
         let worth_reading = |room: &usize| load.unopened == 0 || *room >= fair / 8;
@@ -90,9 +97,12 @@ impl Intake {
 
     /// Opens and shuts the valves.
     pub fn review(&mut self, partitions: &mut [(&mut Valve, Load)], now: Time) {
+        self.memory = self.budget - (partitions.len() * BYTES_PER_PARTITION).min(self.budget / 2);
+        let largest_queue = partitions.iter().map(|(_, load)| load.queued).max().unwrap_or(0);
         let total_held = partitions.iter().map(|(_, load)| load.held).sum();
         let total_queued: usize = partitions.iter().map(|(_, load)| load.queued).sum();
-        let over_budget = total_held + total_queued > self.memory / 8 * 7;
+        // An allocator keeps each thread's peak, so the client may not borrow the pool's half.
+        let over_budget = total_queued > self.memory / 2 || total_held + total_queued > self.memory;
         let mut resumable = Vec::new();
         for (valve, load) in partitions {
             let moved = valve.opened != load.opened;
@@ -107,8 +117,12 @@ impl Intake {
                 (valve.opened, valve.moved_at) = (load.opened, now);
             }
             let stands_still = now >= valve.moved_at + PAUSE_AFTER;
-            if load.on_hold || stands_still || (over_budget && load.queued > 0) {
-                (valve.paused, valve.appetite) = (true, load.queued);
+            // The client fetches faster than pauses could follow one arrival at a time.
+            let overflows = over_budget && (load.queued > 0 || load.has_backlog);
+            if load.on_hold || stands_still || overflows {
+                let expected =
+                    if overflows && load.queued == 0 { largest_queue } else { load.queued };
+                (valve.paused, valve.appetite) = (true, expected);
             }
         }
         let has_room = total_held + total_queued < self.memory / 4 * 3;
@@ -125,5 +139,70 @@ impl Intake {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    fn review<const N: usize>(
+        intake: &mut Intake,
+        valves: &mut [Valve; N],
+        loads: [Load; N],
+        ms: u64,
+    ) -> [bool; N] {
+        intake.review(&mut Vec::from_iter(valves.iter_mut().zip(loads)), Time::from_millis(ms));
+        valves.each_ref().map(Valve::is_paused)
+    }
+
+    #[test]
+    fn a_partition_is_paused_once_it_stands_still_and_resumed_only_when_it_has_moved_and_is_low() {
+        let (mut intake, mut valves) = (Intake::new(128 * MIB), [Valve::default()]);
+        let full = Load { held: 5 * MIB, queued: MIB, unopened: 9, opened: 1, ..Load::default() };
+        let steps = [
+            (0, full, false),
+            (900, full, false),
+            (1000, full, true),
+            (2000, Load { held: MIB, ..full }, true),
+            (3000, Load { held: 4 * MIB, opened: 2, ..full }, true),
+            (4000, Load { held: MIB, opened: 9, ..full }, false),
+        ];
+        for (ms, load, paused) in steps {
+            assert_eq!(review(&mut intake, &mut valves, [load], ms), [paused], "at {ms} ms");
+        }
+    }
+
+    #[test]
+    fn over_budget_the_partitions_with_a_backlog_take_turns_and_idle_ones_keep_fetching() {
+        let (mut intake, mut valves) = (Intake::new(16 * MIB), <[Valve; 3]>::default());
+        let (idle, behind) = (Load::default(), Load { has_backlog: true, ..Load::default() });
+        valves[0].was_read(Time::from_millis(1));
+        let flooded = Load { queued: 10 * MIB, ..behind };
+        assert_eq!(
+            review(&mut intake, &mut valves, [flooded, behind, idle], 10),
+            [true, true, false]
+        );
+        assert_eq!(
+            review(&mut intake, &mut valves, [behind, behind, idle], 100),
+            [true, false, false]
+        );
+        assert_eq!(review(&mut intake, &mut valves, [behind, behind, idle], 200), [false; 3]);
+    }
+
+    #[test]
+    fn stuck_partitions_leave_room_for_the_next() {
+        let (intake, mut total) = (Intake::new(128 * MIB), 0);
+        for _ in 0..1000 {
+            let mut load = Load::default();
+            while let allowed @ 1.. = intake.allowance(&load, total) {
+                let read = allowed.clamp(1000, MIB / 2);
+                (load.held, total) = (load.held + read, total + read);
+            }
+            assert!(load.held > 0);
+        }
+        assert!(total <= 80 * MIB);
     }
 }

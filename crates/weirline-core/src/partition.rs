@@ -193,6 +193,12 @@ impl<C: Chunk> Partition<C> {
         }
     }
 
+    pub(crate) fn shrink(&mut self, keep: usize) {
+        if self.window.shrink(keep) {
+            (self.lanes, self.ready, self.retries) = Default::default();
+        }
+    }
+
     /// Takes a record out of a failed call, to run again at `due` or else as soon as it can.
     pub(crate) fn put_back(&mut self, slot: Slot, due: Option<Time>) {
         self.window[slot].state = match due {

@@ -1,6 +1,6 @@
 //! Writes each record as a line of standard output.
 
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::time::Duration;
 
 use weirline::{Builder, Error, Failure, Record};
@@ -20,23 +20,28 @@ impl StdoutSink {
         Self { body }
     }
 
-    /// Runs `engine` into this sink. A reader that is slow is waited for, however long it takes,
-    /// and one that has gone stops the engine.
+    /// Runs `engine` into this sink, one call at a time and with no timeout. A reader that is
+    /// slow is waited for, and one that has gone stops the engine.
     pub async fn run(self, engine: Builder) -> Result<(), Error> {
-        engine.timeout(Duration::MAX).run_blocking_batch(move |records| self.write(&records)).await
+        let failed = |error| Failure::fatal(format!("cannot write to standard output: {error}"));
+        let engine = engine.concurrency(1).timeout(Duration::MAX);
+        engine.run_blocking_batch(move |records| self.write(&records).map_err(failed)).await
     }
 
-    fn write(self, records: &[Record]) -> Result<(), Failure> {
-        let mut lines = Vec::new();
+    fn write(self, records: &[Record]) -> std::io::Result<()> {
+        let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
+        let mut line = Vec::new();
         for record in records {
-            match self.body {
-                Body::Value => lines.extend_from_slice(record.value().unwrap_or_default()),
-                Body::Envelope => envelope::write(record, &mut lines),
-            }
-            lines.push(b'\n');
+            out.write_all(match self.body {
+                Body::Value => record.value().unwrap_or_default(),
+                Body::Envelope => {
+                    line.clear();
+                    envelope::write(record, &mut line);
+                    &line
+                }
+            })?;
+            out.write_all(b"\n")?;
         }
-        let mut stdout = std::io::stdout().lock();
-        let written = stdout.write_all(&lines).and_then(|()| stdout.flush());
-        written.map_err(|error| Failure::fatal(format!("cannot write to standard output: {error}")))
+        out.flush()
     }
 }

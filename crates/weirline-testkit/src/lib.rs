@@ -13,7 +13,7 @@ pub use servers::{
     broker::{Cluster, ClusterOptions},
     client::{Kafka, Message, Stored},
     http::{Answer, HttpServer, Request},
-    process::{Process, peak_memory},
+    process::{Process, memory_of},
     proxy::Proxy,
     unique, wait_for, wait_until,
 };

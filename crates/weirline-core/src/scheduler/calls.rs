@@ -29,7 +29,7 @@ pub(super) struct Call {
     pub(super) mark: Mark,
     pub(super) started_at: Time,
     cut_off: bool,
-    is_retry: bool,
+    pub(super) is_retry: bool,
 }
 
 /// The running calls. Places are reused, so that a call allocates nothing.
@@ -102,11 +102,14 @@ impl<C: Chunk> Scheduler<C> {
         let partition = &mut self.partitions[index];
         let is_probe = partition.breaker.next_probe().is_some();
         // Records that keep failing prove nothing as probes, and may not fill every slot.
-        let sources = if is_probe || self.calls.retries > self.policy.concurrency / 2 {
-            [Source::Ready, Source::Unopened, Source::Retries]
-        } else {
-            [Source::Retries, Source::Ready, Source::Unopened]
-        };
+        let retries_yield = partition.retries_yield_until.is_some();
+        partition.retries_yield_until.take_if(|until| *until <= now);
+        let sources =
+            if is_probe || retries_yield || self.calls.retries > self.policy.concurrency / 2 {
+                [Source::Ready, Source::Unopened, Source::Retries]
+            } else {
+                [Source::Retries, Source::Ready, Source::Unopened]
+            };
         let place = self.calls.free_place();
         let call = &mut self.calls.places[place];
         call.mark = self.judge.call_starts();
@@ -169,6 +172,7 @@ impl<C: Chunk> Scheduler<C> {
         for &slot in &call.slots {
             partition.records.settle(slot);
         }
+        partition.records.shrink(self.spare_slots);
         let applied = call.slots.len() as u64;
         partition.applied += applied;
         partition.progress_at = now;

@@ -14,6 +14,10 @@ impl<C: Chunk> Scheduler<C> {
         let fault = Arc::new(fault);
         let index = call.partition.index;
         self.totals.failed_calls += 1;
+        if call.is_retry {
+            self.partitions[index].retries_yield_until =
+                Some(now + now.saturating_sub(call.started_at));
+        }
         for &slot in &call.slots {
             let case = &mut self.partitions[index].records.window[slot].case;
             let case = case.get_or_insert_with(|| Box::new(Case::new(fault.clone())));

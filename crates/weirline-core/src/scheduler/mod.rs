@@ -20,6 +20,9 @@ use crate::partition::Partition;
 use crate::turns::{Seat, Turns};
 use crate::{Checkpoint, Chunk, Fault, Policy, Time};
 
+/// Over all partitions.
+const SPARE_SLOTS: usize = 16_384;
+
 /// One assignment of a partition. Events that carry the id of an ended assignment are dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PartitionId {
@@ -56,6 +59,8 @@ struct Assigned<C> {
     draining: bool,
     /// A batch that is not full waits until this time.
     gather_until: Option<Time>,
+    /// After a failed retry, other records go first: once, and for as long as it took.
+    retries_yield_until: Option<Time>,
     wake_at: Option<Time>,
     progress_at: Time,
     parked: usize,
@@ -72,6 +77,8 @@ pub struct Scheduler<C: Chunk> {
     policy: Policy,
     partitions: Slab<Assigned<C>>,
     epochs: u64,
+    /// How many records' worth of bookkeeping a partition may keep when it has none open.
+    spare_slots: usize,
     turns: Turns,
     calls: calls::Calls,
     judge: Judge,
@@ -91,6 +98,7 @@ impl<C: Chunk> Scheduler<C> {
             policy,
             partitions: Slab::new(),
             epochs: 0,
+            spare_slots: 0,
             turns: Turns::new(policy.concurrency),
             calls: calls::Calls::default(),
             judge: Judge::default(),
@@ -108,6 +116,7 @@ impl<C: Chunk> Scheduler<C> {
     pub fn assign(&mut self, start: Checkpoint, now: Time) -> PartitionId {
         self.epochs += 1;
         self.turns.add_partition();
+        self.spare_slots = SPARE_SLOTS / (self.partitions.len() + 1);
         let vacant = self.partitions.vacant_entry();
         let id = PartitionId { epoch: self.epochs, index: vacant.key() };
         vacant.insert(Assigned {
@@ -118,6 +127,7 @@ impl<C: Chunk> Scheduler<C> {
             paused: false,
             draining: false,
             gather_until: None,
+            retries_yield_until: None,
             wake_at: None,
             progress_at: now,
             parked: 0,

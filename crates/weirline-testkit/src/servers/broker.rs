@@ -48,6 +48,7 @@ struct Node {
 pub struct Cluster {
     options: ClusterOptions,
     nodes: Vec<Node>,
+    zookeeper: Option<Process>,
     folder: TempDir,
     janitor: Child,
 }
@@ -62,16 +63,36 @@ impl Cluster {
             let port = free_port();
             Node { port, proxy: options.proxied.then(|| Proxy::start(port)), process: None }
         };
-        let mut cluster = Self { nodes: (0..count).map(node).collect(), options, folder, janitor };
+        let mut cluster = Self {
+            nodes: (0..count).map(node).collect(),
+            options,
+            folder,
+            janitor,
+            zookeeper: None,
+        };
         let controller_port = free_port();
+        if cluster.needs_zookeeper() {
+            let mut java = cluster.java(false);
+            java.args([
+                "-Dzookeeper.admin.enableServer=false",
+                "org.apache.zookeeper.server.ZooKeeperServerMain",
+            ]);
+            let config = cluster.folder.path().join("zookeeper.cfg");
+            let text = format!(
+                "clientPortAddress=127.0.0.1\nclientPort={controller_port}\ndataDir={}",
+                cluster.folder.path().display()
+            );
+            std::fs::write(&config, text).expect("a config");
+            cluster.zookeeper = Some(Process::start(java.arg(config)));
+        }
         let format = |id| {
             std::fs::write(cluster.properties(id), cluster.config(id, controller_port))
                 .expect("a config");
             let mut java = cluster.java(false);
             java.args(["kafka.tools.StorageTool", "format", "-t", "d2VpcmxpbmUtdGVzdGluZw", "-c"]);
-            Process::start(java.arg(cluster.properties(id)))
+            (!cluster.needs_zookeeper()).then(|| Process::start(java.arg(cluster.properties(id))))
         };
-        for mut tool in (0..count).map(format).collect::<Vec<_>>() {
+        for mut tool in (0..count).filter_map(format).collect::<Vec<_>>() {
             assert_eq!(tool.wait(), Some(0), "cannot format Kafka's storage: {}", tool.stdout());
         }
         (0..count).for_each(|id| cluster.launch(id));
@@ -84,6 +105,11 @@ impl Cluster {
             client.brokers_up() == brokers
         });
         cluster
+    }
+
+    /// Before 3.0, a cluster without it has no idempotent producers.
+    fn needs_zookeeper(&self) -> bool {
+        self.options.version.starts_with("2.")
     }
 
     fn properties(&self, id: usize) -> PathBuf {
@@ -101,23 +127,29 @@ impl Cluster {
             lines.push(format!("advertised.listeners=PLAINTEXT://{},{peers}", node.address()));
             lines.push("inter.broker.listener.name=PEERS".into());
         }
-        if id == controller {
-            roles.push("controller");
-            listeners.push(format!("CONTROLLER://127.0.0.1:{controller_port}"));
+        if self.needs_zookeeper() {
+            lines.push(format!("zookeeper.connect=127.0.0.1:{controller_port}\nzookeeper.connection.timeout.ms=60000"));
+        } else {
+            if id == controller {
+                roles.push("controller");
+                listeners.push(format!("CONTROLLER://127.0.0.1:{controller_port}"));
+            }
+            lines.push(format!(
+                "process.roles={}\ncontroller.listener.names=CONTROLLER\n\
+                 controller.quorum.voters={controller}@127.0.0.1:{controller_port}",
+                roles.join(",")
+            ));
         }
         let copies = self.options.brokers.min(3);
         lines.push(format!(
-            "node.id={id}\nprocess.roles={}\nlisteners={}\nlog.dirs={}\n\
+            "node.id={id}\nlisteners={}\nlog.dirs={}\n\
              listener.security.protocol.map=PLAINTEXT:PLAINTEXT,PEERS:PLAINTEXT,CONTROLLER:PLAINTEXT\n\
-             controller.listener.names=CONTROLLER\n\
-             controller.quorum.voters={controller}@127.0.0.1:{controller_port}\n\
              offsets.topic.replication.factor={copies}\noffsets.topic.num.partitions=4\n\
              transaction.state.log.replication.factor={copies}\ntransaction.state.log.min.isr=1\n\
              transaction.state.log.num.partitions=4\nauto.create.topics.enable=false\n\
              group.initial.rebalance.delay.ms=0\ngroup.min.session.timeout.ms=1000\n\
              group.consumer.min.heartbeat.interval.ms=200\ngroup.consumer.heartbeat.interval.ms=300\n\
              log.cleaner.backoff.ms=500\nlog.cleaner.dedupe.buffer.size=4000000",
-            roles.join(","),
             listeners.join(","),
             self.folder.path().join(id.to_string()).display(),
         ));
@@ -178,6 +210,7 @@ impl Node {
 impl Drop for Cluster {
     fn drop(&mut self) {
         self.nodes.clear();
+        self.zookeeper = None;
         let _ = self.janitor.kill();
         let _ = self.janitor.wait();
     }

@@ -138,6 +138,21 @@ impl Kafka {
     /// Creates a topic with a copy on each broker, up to three, and waits until it can be used.
     pub fn create(&self, topic: &str, partitions: i32, config: &[(&str, &str)]) {
         let copies = TopicReplication::Fixed(self.brokers_up().clamp(1, 3) as i32);
+        self.create_with(topic, partitions, copies, config);
+    }
+
+    /// Creates a topic of one partition on these brokers, led by the first.
+    pub fn create_on(&self, topic: &str, brokers: &[i32], config: &[(&str, &str)]) {
+        self.create_with(topic, 1, TopicReplication::Variable(&[brokers]), config);
+    }
+
+    fn create_with(
+        &self,
+        topic: &str,
+        partitions: i32,
+        copies: TopicReplication<'_>,
+        config: &[(&str, &str)],
+    ) {
         let new = NewTopic { config: config.into(), ..NewTopic::new(topic, partitions, copies) };
         let created = pollster::block_on(self.admin.create_topics([&new], &options()));
         created.expect("an answer").remove(0).expect("a new topic");

@@ -70,10 +70,13 @@ impl Process {
     }
 }
 
-/// The most memory that a process has had resident, in bytes. Linux only.
-pub fn peak_memory(process_id: u32) -> usize {
+/// A size in Linux's status of a process, in bytes. `VmHWM` is the most that it has had resident.
+pub fn memory_of(process_id: u32, field: &str) -> usize {
     let status = read(&PathBuf::from(format!("/proc/{process_id}/status")));
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).expect("a live process");
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
+        .expect("a live process");
     line.trim_end_matches("kB").trim().parse::<usize>().expect("a number") << 10
 }
 
@@ -92,7 +95,7 @@ impl Drop for Process {
             eprintln!(
                 "process {} ended with:\n{}",
                 self.id(),
-                &stderr[stderr.ceil_char_boundary(stderr.len().saturating_sub(4000))..]
+                &stderr[stderr.ceil_char_boundary(stderr.len().saturating_sub(1500))..]
             );
         }
     }

@@ -14,7 +14,7 @@ use super::partition_actor::{PartitionActor, PartitionMessage};
 use super::retry_actor::{RetryActor, RetryMessage};
 use super::shared::Shared;
 use super::starts::Starting;
-use super::supervisor::Supervisor;
+use super::supervisor::{Supervisor, dismiss};
 use crate::Error;
 use crate::kafka::TopicPartition;
 use crate::kafka::offsets::NO_EPOCH;
@@ -74,8 +74,8 @@ impl Assignment {
     /// Drops whatever is unsettled, and cancels its calls.
     pub(crate) fn end(&self, shared: &Arc<Shared>) {
         shared.remove_assignment(self.id);
-        self.actor.stop(None);
-        self.retries.stop(None);
+        dismiss(&self.actor);
+        dismiss(&self.retries);
     }
 
     pub(crate) fn note_leader_epoch(&self, from_offset: i64, epoch: i32) {

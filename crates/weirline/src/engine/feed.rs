@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crossbeam::sync::Unparker;
+use rdkafka::Offset;
 use rdkafka::error::RDKafkaErrorCode;
 use weirline_core::{Load, Time, Valve};
 
@@ -13,10 +14,10 @@ use super::mailbox::{BYTES_PER_RECORD, Mail};
 use super::partition_actor::PartitionMessage;
 use super::shared::Shared;
 use crate::chunk::ChunkWriter;
-use crate::kafka::Consumer;
 use crate::kafka::offsets::NO_EPOCH;
 use crate::kafka::properties::CLIENT_BYTES_PER_RECORD;
 use crate::kafka::raw::{Message, Queue};
+use crate::kafka::{Consumer, TopicPartition};
 use crate::{Error, Tombstones};
 
 /// Large enough to spread the cost of a hand-over, small enough to free memory in fine steps.
@@ -34,12 +35,14 @@ pub(crate) struct Feed {
     /// The lowest offset not yet posted.
     pub(crate) next: i64,
     pub(crate) halted: bool,
+    /// The client has not been asked yet whether the log up to `next` is still the same.
+    pub(crate) unverified: bool,
     pub(crate) unpinned_at: Time,
     queue: Queue,
     /// The queue may hold something.
     has_arrivals: Arc<AtomicBool>,
     /// The mean size in the last read.
-    record_bytes: usize,
+    pub(crate) record_bytes: Option<usize>,
     leader_epoch: i32,
 }
 
@@ -62,15 +65,25 @@ impl Feed {
         while !queue.read(1024).is_empty() {}
         Ok(Self {
             next: assignment.start,
+            unverified: assignment.leader_epoch_before(assignment.start) != NO_EPOCH,
             assignment,
             valve: Valve::default(),
             halted: false,
             unpinned_at: Time::ZERO,
             queue,
             has_arrivals,
-            record_bytes: 16 << 10,
+            record_bytes: None,
             leader_epoch: NO_EPOCH,
         })
+    }
+
+    pub(crate) fn should_pause(&self) -> bool {
+        self.valve.is_paused() || self.unverified
+    }
+
+    pub(crate) fn position(&self) -> (&TopicPartition, Offset, i32) {
+        let assignment = &self.assignment;
+        (&assignment.name, Offset::Offset(self.next), assignment.leader_epoch_before(self.next))
     }
 
     pub(crate) fn has_arrivals(&self) -> bool {
@@ -86,13 +99,15 @@ impl Feed {
             queued: 0,
             unopened: gauge.sent.load(Ordering::Relaxed) - opened,
             opened,
+            has_backlog: self.assignment.offsets.lock().end > self.next,
             on_hold: self.assignment.on_hold.load(Ordering::Relaxed),
         }
     }
 
-    pub(crate) fn queued_bytes(&self) -> usize {
+    /// `guess` is the size of its records if none has been read yet.
+    pub(crate) fn queued_bytes(&self, guess: usize) -> usize {
         let queued = if self.has_arrivals() { self.queue.len() } else { 0 };
-        queued * (self.record_bytes + CLIENT_BYTES_PER_RECORD)
+        queued * (self.record_bytes.unwrap_or(guess) + CLIENT_BYTES_PER_RECORD)
     }
 
     /// Reads one chunk of about `allowance` bytes at most, and says whether it could.
@@ -106,7 +121,8 @@ impl Feed {
         if allowance == 0 || mailbox.queue.is_full() {
             return Ok(false);
         }
-        let most = (allowance.min(CHUNK_BYTES) / (self.record_bytes + BYTES_PER_RECORD)).max(1);
+        let fit = |bytes| allowance.min(CHUNK_BYTES) / (bytes + BYTES_PER_RECORD);
+        let most = self.record_bytes.map_or(0, fit).max(1);
         self.has_arrivals.store(false, Ordering::SeqCst);
         let messages = self.queue.read(most);
         if messages.len() == most {
@@ -133,7 +149,7 @@ impl Feed {
             self.valve.was_read(now);
             let name = &self.assignment.name;
             let chunk = writer.finish(name.topic.clone(), name.partition).map(|chunk| {
-                self.record_bytes = chunk.data.len() / chunk.entries.len();
+                self.record_bytes = Some(chunk.data.len() / chunk.entries.len());
                 mailbox.hold(chunk)
             });
             let posted = mailbox.queue.push(Mail { chunk, fetched_to: next });

@@ -25,7 +25,7 @@ use crate::{Error, OnGap, PartitionStart};
 /// The part of a hand-over's time that is kept for its commit.
 const COMMIT_TIME: Duration = Duration::from_secs(2);
 /// A commit that the group refuses in mid-rebalance may never pass until this member rejoins.
-const COMMIT_TRIES: u32 = 10;
+const COMMIT_TRIES: u32 = 50;
 const PAUSE_BETWEEN_TRIES: Duration = Duration::from_millis(100);
 
 pub(crate) struct Membership<'a> {
@@ -116,6 +116,7 @@ impl Membership<'_> {
             // The group waits for this member for one `max.poll.interval.ms`.
             let patience = properties::max_poll_interval(&self.shared.settings) / 2;
             let deadline = Instant::now() + self.shared.settings.shutdown_timeout.min(patience);
+            tracing::debug!("handing over {}", describe(&leaving));
             self.release(&leaving, deadline).await;
             tracing::info!("handed over {}", describe(&leaving));
         }

@@ -135,7 +135,7 @@ async fn serve(shared: &Arc<Shared>) -> Result<(), Error> {
     let leave_time = LEAVE_TIME.min(settings.shutdown_timeout / 8);
     helpers.iter().for_each(|helper| helper.abort());
     membership.release(&shared.assignments(), deadline - leave_time).await;
-    membership.committer.kill();
+    supervisor::dismiss(&membership.committer);
     drop(membership);
     let deadline = deadline.min(Instant::now() + LEAVE_TIME);
     if timeout_at(deadline, poll_loop.close()).await.is_err() {

@@ -1,6 +1,6 @@
 //! The poll loop, on a thread of its own. It waits for no handler, lock, commit or broker.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use crossbeam::sync::{Parker, Unparker};
 use rdkafka::Offset;
 use rdkafka::consumer::Consumer as _;
 use rdkafka::error::KafkaResult;
+use rdkafka::util::Timeout;
 use tokio::sync::{mpsc, oneshot};
 use weirline_core::{Intake, Load, Time};
 
@@ -134,9 +135,10 @@ impl Poller {
                 }
             }
             self.restart_halted()?;
+            self.verify_starts();
             self.regulate(now)?;
             if !self.feeds.iter().any(Feed::has_arrivals) {
-                let any_paused = self.feeds.iter().any(|feed| feed.valve.is_paused());
+                let any_paused = self.feeds.iter().any(Feed::should_pause);
                 self.parker.park_timeout(if any_paused { PAUSED_WAIT } else { IDLE_WAIT });
             } else if !has_read {
                 self.parker.park_timeout(FULL_WAIT);
@@ -204,9 +206,11 @@ impl Poller {
 
     /// Pauses and resumes partitions in the client, as the memory budget decides.
     fn regulate(&mut self, now: Time) -> Result<(), Error> {
+        let largest_records =
+            self.feeds.iter().filter_map(|feed| feed.record_bytes).max().unwrap_or(0);
         let mut valves = Vec::with_capacity(self.feeds.len());
         for feed in &mut self.feeds {
-            let load = Load { queued: feed.queued_bytes(), ..feed.load() };
+            let load = Load { queued: feed.queued_bytes(largest_records), ..feed.load() };
             let is_starved = load.queued > 0 && load.unopened == 0;
             let interval = if is_starved { PAUSED_WAIT } else { UNPIN_INTERVAL };
             if load.held > 0 && now >= feed.unpinned_at + interval {
@@ -219,10 +223,13 @@ impl Poller {
 
         let changed = |paused: bool| {
             let differs = |feed: &Feed| feed.assignment.paused_in_client.load(Relaxed) != paused;
-            let wanted = |feed: &Feed| feed.valve.is_paused() == paused && differs(feed);
+            let wanted = |feed: &Feed| feed.should_pause() == paused && differs(feed);
             (0..self.feeds.len()).filter(|&index| wanted(&self.feeds[index])).collect::<Vec<_>>()
         };
         let (to_pause, to_resume) = (changed(true), changed(false));
+        let (to_pause, at_once): (Vec<_>, Vec<_>) =
+            to_pause.into_iter().partition(|&index| self.feeds[index].has_arrivals());
+        self.set_paused(&at_once, true).map_err(refused)?;
         for &index in &to_pause {
             while self.feeds[index].has_arrivals() {
                 let room =
@@ -267,15 +274,29 @@ impl Poller {
                 self.parker.unparker().clone(),
             )?);
         }
-        let feeds =
-            &self.feeds[if context::is_incremental(&self.consumer) { first_new } else { 0 }..];
-        let list = offsets::list(feeds.iter().map(|Feed { assignment, next, .. }| {
-            (&assignment.name, Offset::Offset(*next), assignment.leader_epoch_before(*next))
-        }));
-        // The client's pause outlives an assignment.
-        let new = self.feeds[first_new..].iter().map(|feed| &feed.assignment.name);
-        self.consumer.resume(&offsets::list_at(new, Offset::Invalid)).map_err(refused)?;
+        // The client's pause outlives an assignment, so it is set either way.
+        let (unverified, others): (Vec<_>, Vec<_>) =
+            (first_new..self.feeds.len()).partition(|&index| self.feeds[index].unverified);
+        self.set_paused(&unverified, true).and(self.set_paused(&others, false)).map_err(refused)?;
+        let first = if context::is_incremental(&self.consumer) { first_new } else { 0 };
+        let list = offsets::list(self.feeds[first..].iter().map(Feed::position));
         context::assign(&self.consumer, &list).map_err(refused)
+    }
+
+    /// The client checks a leader epoch for truncation on a seek, and not on an assignment. A seek
+    /// fails until it has started the partition, so this is tried on each turn until it works.
+    fn verify_starts(&mut self) {
+        let unverified = self.feeds.iter().filter(|feed| feed.unverified);
+        if unverified.clone().next().is_none() {
+            return;
+        }
+        let list = offsets::list(unverified.map(Feed::position));
+        let Ok(answer) = self.consumer.seek_partitions(list, Timeout::Never) else { return };
+        let sought = answer.elements().into_iter().filter(|element| element.error().is_ok());
+        let sought: BTreeSet<_> = sought.map(|element| TopicPartition::of(&element)).collect();
+        for feed in &mut self.feeds {
+            feed.unverified &= !sought.contains(&feed.assignment.name);
+        }
     }
 
     fn unassign(&mut self, names: &[TopicPartition]) -> Result<(), Error> {

@@ -5,11 +5,13 @@
 
 use std::sync::Arc;
 
-use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
+use ractor::{Actor, ActorCell, ActorProcessingErr, ActorRef, SupervisionEvent};
 use tokio::task::AbortHandle;
 
 use super::shared::Shared;
 use crate::Error;
+
+const DISMISSED: &str = "dismissed";
 
 #[derive(Clone)]
 pub(crate) struct Supervisor {
@@ -49,6 +51,11 @@ impl Supervisor {
     }
 }
 
+/// Ends an actor that is no longer needed. Any other end is a death.
+pub(crate) fn dismiss(actor: &ActorCell) {
+    actor.stop(Some(DISMISSED.into()));
+}
+
 struct Root(Arc<Shared>);
 
 impl Actor for Root {
@@ -66,9 +73,66 @@ impl Actor for Root {
         event: SupervisionEvent,
         (): &mut (),
     ) -> Result<(), ActorProcessingErr> {
-        if let SupervisionEvent::ActorFailed(_, cause) = event {
-            self.0.fail(Error::Internal(format!("an actor died: {cause}")));
-        }
+        let cause = match event {
+            SupervisionEvent::ActorFailed(_, cause) => cause.to_string(),
+            SupervisionEvent::ActorTerminated(_, _, reason)
+                if reason.as_deref() != Some(DISMISSED) =>
+            {
+                reason.unwrap_or_default()
+            }
+            _ => return Ok(()),
+        };
+        self.0.fail(Error::Internal(format!("an actor died: {cause}")));
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use rdkafka::mocking::MockCluster;
+
+    use crate::chunk::ChunkWriter;
+    use crate::engine::assignment::Assignment;
+    use crate::engine::mailbox::Mail;
+    use crate::engine::partition_actor::PartitionMessage;
+    use crate::{DeadLetterPolicy, Engine};
+
+    async fn outcome_after(harm: impl FnOnce(&Assignment)) -> String {
+        let cluster = MockCluster::new(1).unwrap();
+        cluster.create_topic("t", 1, 1).unwrap();
+        let engine = Engine::builder(cluster.bootstrap_servers(), "g").topic("t");
+        let engine = engine
+            .property("group.protocol", "consumer")
+            .dead_letter_policy(DeadLetterPolicy::Stop);
+        let handle = engine.handle();
+        let running = tokio::spawn(engine.run(|_| async { Ok(()) }));
+        while handle.status().partitions.is_empty() {
+            assert!(!running.is_finished());
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        harm(&handle.shared.get().unwrap().assignments()[0]);
+        let ended = tokio::time::timeout(Duration::from_secs(120), running).await;
+        ended.expect("a quiet stall").unwrap().unwrap_err().to_string()
+    }
+
+    #[tokio::test]
+    async fn an_actor_that_panics_stops_the_engine_with_its_cause() {
+        let outcome = outcome_after(|assignment| {
+            let mut writer = ChunkWriter::with_capacity(1, 0);
+            writer.push(-5, 0, None, None, &[]);
+            let chunk = writer.finish("t".into(), 0).map(|chunk| assignment.mailbox.hold(chunk));
+            assert!(assignment.mailbox.queue.push(Mail { chunk, fetched_to: 0 }).is_ok());
+            assignment.actor.cast(PartitionMessage::Collect).unwrap();
+        });
+        assert!(outcome.await.ends_with("an actor died: a chunk arrived out of order"));
+    }
+
+    #[tokio::test]
+    async fn an_actor_that_is_killed_stops_the_engine() {
+        assert!(
+            outcome_after(|assignment| assignment.retries.kill()).await.contains("an actor died")
+        );
     }
 }

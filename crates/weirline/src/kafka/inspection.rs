@@ -107,6 +107,16 @@ pub(crate) fn prepare(settings: &Settings) -> Result<Vec<PartitionStart>, Error>
         ),
         _ => {}
     }
+    let new = || found.partitions.iter().filter(|partition| partition.committed.is_none());
+    if new().next().is_some() {
+        let skipped: i64 = new().map(|partition| partition.start - partition.first).sum();
+        tracing::info!(
+            "group \"{}\" has no commit for {} partitions, being new or having let it expire; it \
+             starts {skipped} offsets past their oldest records",
+            settings.group,
+            new().count()
+        );
+    }
     if settings.start == Start::Latest {
         inspector.mark_start(&found.partitions);
     }

@@ -176,7 +176,7 @@ pub(crate) fn consumer(settings: &Settings, partitions: usize) -> ClientConfig {
     let mut defaults = vec![
         ("check.crcs", "true".into()),
         ("queued.min.messages", (queue / CLIENT_BYTES_PER_RECORD).max(1).to_string()),
-        ("queued.max.messages.kbytes", (queue / 3 / 1024).max(1).to_string()),
+        ("queued.max.messages.kbytes", (queue / 4 / 1024).max(1).to_string()),
         ("max.partition.fetch.bytes", (queue / 8).clamp(1 << 10, fetch).to_string()),
         ("fetch.max.bytes", fetch.to_string()),
         // The client wants it no larger than a fetch. It limits requests, not fetched records.

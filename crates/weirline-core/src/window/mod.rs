@@ -188,6 +188,16 @@ impl<C: Chunk, T> Window<C, T> {
         }
     }
 
+    /// Gives back room for more than `keep` records if none is open, and says whether it did.
+    pub(crate) fn shrink(&mut self, keep: usize) -> bool {
+        let shrinks = self.entries.is_empty() && self.entries.capacity() > keep;
+        if shrinks {
+            self.entries = Slab::new();
+            self.chunks.shrink_to_fit();
+        }
+        shrinks
+    }
+
     pub(crate) fn offset(&self, slot: Slot) -> i64 {
         self.entries[slot.key()].offset
     }
@@ -250,3 +260,6 @@ impl<C, T> IndexMut<Slot> for Window<C, T> {
         &mut self.entries[slot.key()].task
     }
 }
+
+#[cfg(test)]
+mod tests;
