@@ -63,13 +63,14 @@ pub struct Intake {
     budget: usize,
     /// What the partitions' own upkeep leaves of it.
     memory: usize,
+    partitions: usize,
     resumed_at: Time,
 }
 
 impl Intake {
     /// A budget of `memory` bytes, the client's prefetch included.
     pub fn new(memory: usize) -> Self {
-        Self { budget: memory, memory, resumed_at: Time::ZERO }
+        Self { budget: memory, memory, partitions: 0, resumed_at: Time::ZERO }
     }
 
     fn free(&self, total_held: usize) -> usize {
@@ -83,20 +84,29 @@ impl Intake {
 
     /// How many bytes a partition may read now. Any allowance is good for one record.
     pub fn allowance(&self, load: &Load, total_held: usize) -> usize {
-        let at_least = usize::from(load.held == 0 && total_held < self.memory / 8 * 5);
         let fair = self.fair_holding(load, total_held);
         // Topping up as soon as there is any room would make every chunk tiny.
         let worth_reading = |room: &usize| load.unopened == 0 || *room >= fair / 8;
-        fair.checked_sub(load.held).filter(worth_reading).unwrap_or(0).max(at_least)
+        // What is read is no longer free, so only a part of the difference is to be had.
+        let room = fair.checked_sub(load.held).filter(worth_reading).unwrap_or(0) / 2;
+        room.max(self.ration(load, total_held))
     }
 
     /// How many bytes a partition may take along before a pause discards the client's queue.
     pub fn salvage(&self, load: &Load, total_held: usize) -> usize {
-        (self.free(total_held) * 2).saturating_sub(load.held)
+        let room = (self.free(total_held) * 2).saturating_sub(load.held) / 3;
+        room.max(self.ration(load, total_held))
+    }
+
+    /// What keeps a partition moving when stuck ones hold the whole pool: a share of a reserve.
+    fn ration(&self, load: &Load, total_held: usize) -> usize {
+        let reserve = (self.memory / 8 * 5).saturating_sub(total_held).min(self.memory / 8);
+        reserve.div_ceil(self.partitions.max(4)).saturating_sub(load.held)
     }
 
     /// Opens and shuts the valves.
     pub fn review(&mut self, partitions: &mut [(&mut Valve, Load)], now: Time) {
+        self.partitions = partitions.len();
         self.memory = self.budget - (partitions.len() * BYTES_PER_PARTITION).min(self.budget / 2);
         let largest_queue = partitions.iter().map(|(_, load)| load.queued).max().unwrap_or(0);
         let total_held = partitions.iter().map(|(_, load)| load.held).sum();
@@ -107,7 +117,10 @@ impl Intake {
         for (valve, load) in partitions {
             let moved = valve.opened != load.opened;
             if valve.paused {
-                let low_water = self.fair_holding(load, total_held) / 2;
+                let low_water = self
+                    .fair_holding(load, total_held)
+                    .max(self.ration(&Load::default(), total_held))
+                    / 2;
                 if !load.on_hold && (moved || load.unopened == 0) && load.held <= low_water {
                     resumable.push(valve);
                 }
@@ -194,14 +207,20 @@ mod tests {
 
     #[test]
     fn stuck_partitions_leave_room_for_the_next() {
-        let (intake, mut total) = (Intake::new(128 * MIB), 0);
+        let (mut intake, mut total) = (Intake::new(128 * MIB), 0);
+        review(
+            &mut intake,
+            &mut std::array::from_fn(|_| Valve::default()),
+            [Load::default(); 1000],
+            0,
+        );
         for _ in 0..1000 {
             let mut load = Load::default();
             while let allowed @ 1.. = intake.allowance(&load, total) {
                 let read = allowed.clamp(1000, MIB / 2);
                 (load.held, total) = (load.held + read, total + read);
             }
-            assert!(load.held > 0);
+            assert!(load.held > 2000);
         }
         assert!(total <= 80 * MIB);
     }

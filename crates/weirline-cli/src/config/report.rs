@@ -65,6 +65,8 @@ fn syntax_advice(line: &str) -> &'static str {
         || line.contains('\u{200b}')
     {
         "; the line has a no-break or invisible space, so type it again with plain ones"
+    } else if line.starts_with("```") {
+        "; remove this Markdown fence"
     } else if line.contains(':') && !line.contains('=') {
         "; this is TOML, so write name = \"value\""
     } else {

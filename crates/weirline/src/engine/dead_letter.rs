@@ -1,4 +1,4 @@
-//! What a dead letter holds. This is a stored format: see `docs/dead-letters.md`.
+//! What a dead letter holds. This is a stored format: see `docs/formats.md`.
 
 use jiff::Timestamp;
 use rdkafka::message::OwnedHeaders;
