@@ -1,5 +1,6 @@
 //! Runs each workload for every contestant in turn, and holds the medians to the targets.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -8,12 +9,13 @@ use anyhow::ensure;
 use clap::{Parser, ValueEnum};
 use comfy_table::{Table, presets};
 use serde_json::Value;
-use weirline_testkit::{Cluster, ClusterOptions, Kafka, unique};
+use weirline_testkit::{Cluster, ClusterOptions, Kafka, Postgres, unique};
 
-use crate::http;
+use crate::{http, sql};
 
 const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers/peers");
-const FIGURES: [&str; 7] = [
+const FIGURES: [&str; 8] = [
+    "decide_p99_us",
     "records_per_s",
     "cpu_ns_per_record",
     "p50_ms",
@@ -36,6 +38,7 @@ const JAVA: Contestant = ("bare Java loop", PEERS, "loop");
 const SPRING: Contestant = ("Spring Kafka", PEERS, "spring");
 const PARALLEL: Contestant = ("Parallel Consumer", PEERS, "parallel-consumer");
 const BINARY: Contestant = ("weirline run", "weirline", "");
+const COPY: Contestant = ("bare binary COPY", PEERS, "copy");
 const POSTER: Contestant = ("bare reqwest loop", "pass", "bare");
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -46,6 +49,8 @@ enum Workload {
     Latency,
     Idle,
     Http,
+    Postgres,
+    Isolation,
 }
 
 /// Measures Weirline beside its peers and the bare client, on real Kafka.
@@ -66,6 +71,7 @@ struct Arguments {
 
 struct Bench {
     kafka: Kafka,
+    postgres: OnceCell<Postgres>,
     arguments: Arguments,
 }
 
@@ -80,7 +86,7 @@ pub fn main() -> anyhow::Result<()> {
     let cluster = arguments.brokers.is_none().then(|| Cluster::start(options));
     let brokers = cluster.as_ref().map(Cluster::brokers).or(arguments.brokers.clone());
     let kafka = Kafka::connect(&brokers.unwrap_or_default());
-    let bench = Bench { kafka, arguments };
+    let bench = Bench { kafka, postgres: OnceCell::new(), arguments };
     let chosen = |workload: &&Workload| {
         bench.arguments.workloads.is_empty() || bench.arguments.workloads.contains(workload)
     };
@@ -105,6 +111,16 @@ fn execute(name: &str, arguments: &str) -> anyhow::Result<Value> {
 }
 
 impl Bench {
+    fn postgres(&self) -> &Postgres {
+        self.postgres.get_or_init(|| {
+            Postgres::start(&[
+                "shared_buffers=1GB",
+                "max_wal_size=8GB",
+                "track_commit_timestamp=on",
+            ])
+        })
+    }
+
     fn filled(&self, count: u64) -> anyhow::Result<String> {
         let (topic, brokers) = (format!("bench-payments-{count}"), self.kafka.brokers());
         if self.kafka.leaders(&topic).is_empty() {
@@ -123,6 +139,8 @@ impl Bench {
             Workload::Latency => &[JAVA, WEIRLINE, BARE],
             Workload::Idle => &[WEIRLINE],
             Workload::Http => &[BINARY, POSTER],
+            Workload::Postgres => &[BINARY, SPRING, COPY],
+            Workload::Isolation => &[BINARY],
         };
         let mut results = Results::default();
         for _ in 0..self.arguments.rounds {
@@ -168,6 +186,18 @@ impl Bench {
             Workload::Wide => run(3_000_000, 10, 10_000),
             Workload::Latency => on("latency", &unique("bench-latency"), ""),
             Workload::Idle => on("idle", &self.filled(1_000_000)?, ""),
+            Workload::Postgres if name == PEERS => {
+                let database = self.postgres().url("postgres");
+                on(
+                    "sql",
+                    &self.filled(1_000_000)?,
+                    &format!("--count 1000000 --database {database}"),
+                )
+            }
+            Workload::Postgres => {
+                sql::land(&program(name), brokers, &self.filled(1_000_000)?, self.postgres())
+            }
+            Workload::Isolation => sql::isolate(&program(name), &self.kafka, self.postgres()),
             Workload::Http => {
                 let (count, topic) = (1_000_000, self.filled(1_000_000)?);
                 http::serve(count, |url| match subject {
@@ -255,6 +285,15 @@ impl Results {
             Workload::Idle => {
                 vec![at_most("percent of a core", self.median(WEIRLINE, "cpu_percent"), 1.0)]
             }
+            Workload::Postgres => vec![at_least("times Spring", ratio(BINARY, SPRING, rate), 2.0)],
+            Workload::Isolation => vec![
+                at_most("p99 to decide, in µs", self.median(BINARY, "decide_p99_us"), 100.0),
+                at_most(
+                    "p99 from its send to its dead letter, in ms",
+                    self.median(BINARY, "p99_ms"),
+                    10.0,
+                ),
+            ],
             Workload::Http => {
                 vec![at_least("share of the bare loop", ratio(BINARY, POSTER, rate), 0.9)]
             }

@@ -1,15 +1,15 @@
 //! The HTTP workload: the binary against a bare loop, on one client, server and concurrency.
 
 use std::path::Path;
-use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use weirline_testkit::{HttpServer, Process, Request, unique};
+use weirline_testkit::{HttpServer, Request, unique};
 
 use crate::meter::{Meter, number};
 use crate::pass::Arguments;
+use crate::start_binary;
 
 /// Times what reaches a server that answers at once, while `client` posts to its URL.
 pub(crate) fn serve(
@@ -40,15 +40,13 @@ pub(crate) fn post_through(
     topic: &str,
     url: &str,
 ) -> anyhow::Result<()> {
-    let config = tempfile::NamedTempFile::new()?;
-    let group = unique("bench");
-    let text = format!(
-        "kafka.brokers = {brokers:?}\nsource = {{ topics = [{topic:?}], group = {group:?} }}\nsink.http.url = {url:?}"
-    );
-    std::fs::write(&config, text)?;
-    let mut run = Process::start(
-        Command::new(binary).args(["run", "--until-caught-up", "-c"]).arg(config.path()),
-    );
+    let (mut run, _config) = start_binary(
+        binary,
+        "--until-caught-up",
+        brokers,
+        (topic, &unique("bench")),
+        &format!("sink.http.url = {url:?}"),
+    )?;
     ensure!(run.wait() == Some(0), "{}", run.stderr());
     Ok(())
 }

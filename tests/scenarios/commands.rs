@@ -12,7 +12,15 @@ fn the_demo_plays_its_story_and_passes_its_checks() {
     assert_eq!(demo.wait(), Some(0), "{}", demo.stdout());
     assert_mentions(
         &demo.stdout(),
-        &["MalformedJson", "RetriesExhausted", "sink_down", " 0 lost", " 0 rebalances"],
+        &[
+            "MalformedJson",
+            "RetriesExhausted",
+            "sink_down",
+            " 0 lost",
+            "AmbiguousTimestamp",
+            "9096 rows",
+            " 0 rebalances",
+        ],
     );
 }
 

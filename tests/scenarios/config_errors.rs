@@ -64,8 +64,6 @@ fn a_setting_whose_feature_is_not_built_is_refused() {
         "[processing]\nrate_limit = 500",
         "[retry]\ntopic_delays = ['30s']",
         "[dead_letter]\npolicy = 'hold_key'",
-        "[validate.fields]\nid = { type = 'string' }",
-        "[sink.postgres]\ntable = 'payments'",
     ] {
         let (code, report) = check(format!("{GOOD}{setting}"));
         assert_eq!(code, Some(2), "{setting}");

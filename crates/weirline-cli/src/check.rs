@@ -1,7 +1,7 @@
 //! `weirline check`
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
@@ -9,6 +9,7 @@ use weirline::{DeadLetterTopic, Error, Inspection, PartitionStart};
 
 use crate::config::Config;
 use crate::exit::Exit;
+use crate::sample::Sample;
 use crate::terminal::printable;
 
 #[derive(clap::Args)]
@@ -16,6 +17,12 @@ pub(crate) struct Options {
     /// Check the config alone, with no connections
     #[arg(long)]
     offline: bool,
+    /// Run the rules on this file of JSON Lines, and make no connection to Kafka or the sink
+    #[arg(long, value_name = "FILE", conflicts_with = "sample_topic")]
+    sample: Option<PathBuf>,
+    /// Run the rules on the last N records of the topics
+    #[arg(long, value_name = "N", conflicts_with = "offline")]
+    sample_topic: Option<usize>,
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
@@ -41,17 +48,45 @@ struct Report {
     ok: bool,
     findings: Vec<Finding>,
     partitions: Vec<PartitionStart>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sample: Option<Sample>,
 }
 
 pub(crate) fn report(path: &Path, options: &Options) -> Result<(), Exit> {
     let config = Config::load(path)?;
     let mut report = Report::default();
     report.add(Level::Ok, "config", path.display().to_string());
-    if !options.offline {
+    let is_sample = options.sample.is_some() || options.sample_topic.is_some();
+    let may_load = !options.offline || is_sample || !config.has_remote_rules;
+    let loaded = config.rules.iter().filter(|_| may_load).try_for_each(|rules| rules.load());
+    match loaded {
+        Err(error) => report.add(Level::Error, "rules", error.to_string()),
+        Ok(()) if is_sample => {
+            let rules = config.rules.clone().unwrap_or_default();
+            let sample = match &options.sample {
+                Some(file) => Sample::of_file(&rules, file)?,
+                None => Sample::of_topics(
+                    &rules,
+                    &config.engine,
+                    options.sample_topic.unwrap_or_default(),
+                )?,
+            };
+            report.add(
+                if sample.rejected > 0 { Level::Error } else { Level::Ok },
+                "sample",
+                sample.summary(),
+            );
+            report.sample = Some(sample);
+        }
+        Ok(()) => {}
+    }
+    if !options.offline && !is_sample {
         report.add_cluster(config.engine.inspect());
-        match config.sink.probe() {
+        match config.sink.probe(&config.engine) {
             Ok(message) => report.add(Level::Ok, "sink", message),
-            Err(message) => report.add(Level::Error, "sink", message),
+            Err(problems) => {
+                problems.into_iter().for_each(|why| report.add(Level::Error, "sink", why))
+            }
         }
     }
     let errors = report.findings.iter().filter(|finding| finding.level == Level::Error).count();
@@ -90,7 +125,7 @@ impl Report {
             };
             self.add(Level::Error, subject, error.to_string());
         }
-        if let Some(DeadLetterTopic { name, exists, retention_ms, .. }) = found.dead_letter_topic {
+        for DeadLetterTopic { name, exists, retention_ms, .. } in found.dead_letter_topics {
             let (level, state) = match retention_ms {
                 _ if !exists => (Level::Ok, "will be created".into()),
                 None => (Level::Ok, "exists".into()),
@@ -114,7 +149,7 @@ impl Report {
         };
         let findings: String = self.findings.iter().map(line).collect();
         if self.partitions.is_empty() {
-            return findings;
+            return findings + &self.sample.as_ref().map(Sample::table).unwrap_or_default();
         }
         let mut table = Table::new();
         table.load_style(presets::NOTHING);

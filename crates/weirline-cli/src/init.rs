@@ -3,12 +3,16 @@
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
+use crate::config::Config;
 use crate::exit::Exit;
 
 const STARTER: &str = include_str!("starter.toml");
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
+    /// Print what a locked-down site must create for an existing config, and write nothing
+    #[arg(long, value_name = "WHAT")]
+    print: Option<Print>,
     /// The brokers to write into it
     #[arg(long, default_value = "localhost:9092")]
     brokers: String,
@@ -20,7 +24,20 @@ pub(crate) struct Options {
     group: String,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Print {
+    /// The ledger's tables, and the grants
+    Sql,
+}
+
 pub(crate) fn write(path: &Path, options: &Options) -> Result<(), Exit> {
+    if let Some(Print::Sql) = options.print {
+        let sql = Config::load(path)?
+            .sink
+            .setup_sql()
+            .ok_or_else(|| Exit::usage("the config has no SQL sink"))?;
+        return Ok(std::io::stdout().write_all(sql.as_bytes())?);
+    }
     let mut values = [&options.brokers, &options.topic, &options.group].into_iter();
     let mut quoted = || values.next().map(|text| toml::Value::from(text.as_str()).to_string());
     let config: String = STARTER

@@ -6,6 +6,7 @@ mod demo;
 mod exit;
 mod init;
 mod run;
+mod sample;
 mod sink;
 mod terminal;
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanCount, HumanDuration, ProgressBar};
 use tokio::signal::unix::{SignalKind, signal};
-use weirline::Status;
+use weirline::{ResumeFrom, Status};
 
 use crate::config::{Config, parse_duration};
 use crate::exit::Exit;
@@ -22,6 +22,17 @@ pub(crate) struct Options {
     /// Fail if catching up takes longer than this, such as 5m
     #[arg(long, requires = "until_caught_up", value_parser = parse_duration)]
     timeout: Option<Duration>,
+    /// Where to go on when an SQL sink's ledger knows a partition and Kafka has no commit for it
+    #[arg(long, value_name = "WHERE")]
+    resume_from: Option<Resume>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Resume {
+    /// Where the ledger stands, applying nothing twice
+    Ledger,
+    /// Where a new group would, applying everything again
+    Start,
 }
 
 pub(crate) fn consume(path: &Path, options: &Options) -> Result<(), Exit> {
@@ -38,7 +49,13 @@ pub(crate) fn consume(path: &Path, options: &Options) -> Result<(), Exit> {
 async fn supervise(config: Config, options: &Options, progress: &ProgressBar) -> Result<(), Exit> {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let Config { engine, sink } = config;
+    let Config { mut engine, sink, rules, .. } = config;
+    engine = match options.resume_from {
+        Some(Resume::Ledger) => engine.resume_from(ResumeFrom::Ledger),
+        Some(Resume::Start) => engine.resume_from(ResumeFrom::Start),
+        None => engine,
+    };
+    engine = rules.into_iter().fold(engine, |engine, rules| rules.apply_to(engine));
     let engine = if options.until_caught_up { engine.until_caught_up() } else { engine };
     let handle = engine.handle();
     let mut running = pin!(sink.run(engine));

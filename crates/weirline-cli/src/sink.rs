@@ -4,37 +4,77 @@ use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 use weirline::Builder;
-use weirline_sinks::{HttpSink, StdoutSink};
+use weirline_sinks::{HttpSink, KafkaSink, PostgresSink, SqlOptions, SqliteSink, StdoutSink};
 
 pub(crate) enum Sink {
     Http(HttpSink),
+    Postgres(Box<PostgresSink>),
+    Sqlite(Box<SqliteSink>),
+    Kafka(KafkaSink),
     Stdout(StdoutSink),
 }
 
 impl Sink {
+    pub(crate) fn with_its_defaults(&self, engine: Builder) -> Builder {
+        match self {
+            Self::Postgres(_) => engine
+                .concurrency(PostgresSink::CONCURRENCY)
+                .batch_max_records(SqlOptions::BATCH_RECORDS),
+            Self::Sqlite(_) => engine.batch_max_records(SqlOptions::BATCH_RECORDS),
+            Self::Kafka(_) => engine.concurrency(KafkaSink::CONCURRENCY),
+            Self::Http(_) | Self::Stdout(_) => engine,
+        }
+    }
+
     pub(crate) async fn run(self, engine: Builder) -> Result<(), weirline::Error> {
         match self {
             Self::Http(sink) => sink.run(engine).await,
+            Self::Postgres(sink) => sink.run(engine).await,
+            Self::Sqlite(sink) => sink.run(engine).await,
+            Self::Kafka(sink) => sink.run(engine).await,
             Self::Stdout(sink) => sink.run(engine).await,
         }
     }
 
-    /// Says whether it can be reached, without writing to it.
-    pub(crate) fn probe(&self) -> Result<String, String> {
-        let Self::Http(sink) = self else {
-            return Ok("standard output".into());
-        };
-        let address = sink.address();
-        let connect = |to| TcpStream::connect_timeout(&to, Duration::from_secs(3));
-        let connected = address.to_socket_addrs().and_then(|all| {
-            let no_address = Err(std::io::ErrorKind::AddrNotAvailable.into());
-            all.fold(no_address, |so_far, to| so_far.or_else(|_| connect(to)))
-        });
-        match connected {
-            Ok(_) => Ok(format!("{address} accepts connections; nothing was posted")),
-            Err(error) => Err(format!(
-                "cannot connect to {address}: {error}. Check sink.http.url, and that the service is up"
-            )),
+    /// Says what it is, or all that is wrong with it, without writing to it.
+    pub(crate) fn probe(&self, engine: &Builder) -> Result<String, Vec<String>> {
+        let ready = || "its table, columns and rights are as they should be".into();
+        match self {
+            Self::Http(sink) => connect_to(sink).map_err(|why| vec![why]),
+            Self::Postgres(sink) => Some(sink.check())
+                .filter(|problems| !problems.is_empty())
+                .map_or_else(|| Ok(ready()), Err),
+            Self::Sqlite(sink) => {
+                sink.check().map(|()| ready()).map_err(|why| vec![why.to_string()])
+            }
+            Self::Kafka(sink) => sink
+                .check(engine)
+                .map(|()| "its topic exists".into())
+                .map_err(|why| vec![why.to_string()]),
+            Self::Stdout(_) => Ok("standard output".into()),
         }
+    }
+
+    pub(crate) fn setup_sql(&self) -> Option<String> {
+        match self {
+            Self::Postgres(sink) => Some(sink.setup_sql()),
+            Self::Sqlite(sink) => Some(sink.setup_sql().into()),
+            _ => None,
+        }
+    }
+}
+
+fn connect_to(sink: &HttpSink) -> Result<String, String> {
+    let address = sink.address();
+    let connect = |to| TcpStream::connect_timeout(&to, Duration::from_secs(3));
+    let connected = address.to_socket_addrs().and_then(|all| {
+        let no_address = Err(std::io::ErrorKind::AddrNotAvailable.into());
+        all.fold(no_address, |so_far, to| so_far.or_else(|_| connect(to)))
+    });
+    match connected {
+        Ok(_) => Ok(format!("{address} accepts connections; nothing was posted")),
+        Err(error) => Err(format!(
+            "cannot connect to {address}: {error}. Check sink.http.url, and that the service is up"
+        )),
     }
 }

@@ -1,7 +1,7 @@
 //! A commit, and the metadata that tells the next owner what is done past it.
 //!
-//! Version 1 is `wl1:<offset>:<log>:<run>:<runs>:<crc>`. `offset` is decimal, and `log` and `run`
-//! are the [`Lineage`] in hex. Counting from the offset, `runs` gives in turn the length of a
+//! Version 1 is `wl1:<offset>:<log>:<run>:<owner>:<runs>:<crc>`. `offset` is decimal, and the next
+//! three are the [`Lineage`] in hex. Counting from the offset, `runs` gives in turn the length of a
 //! stretch still to do (plus one) and of a stretch that is done, each as an Elias gamma code,
 //! padded with zero bits and written in unpadded URL-safe Base64. `crc` is the CRC-32 of all
 //! before the last colon, in eight hex digits.
@@ -20,6 +20,8 @@ pub struct Lineage {
     pub log: u32,
     /// Drawn anew whenever someone else has set the group's position. 0 if unknown.
     pub run: u64,
+    /// Counts the assignments in this run, so that a sink can tell the latest owner.
+    pub owner: u32,
 }
 
 /// How far a partition has been settled.
@@ -55,8 +57,8 @@ impl Checkpoint {
 
     /// Writes as many of the lowest stretches as fit in `limit` bytes of ASCII.
     pub fn metadata(&self, limit: usize) -> String {
-        let Lineage { log, run } = self.lineage;
-        let head = format!("{VERSION}:{}:{log:x}:{run:x}:", self.offset);
+        let Lineage { log, run, owner } = self.lineage;
+        let head = format!("{VERSION}:{}:{log:x}:{run:x}:{owner:x}:", self.offset);
         let Some(room) = limit.checked_sub(head.len() + ":00000000".len()) else {
             return String::new();
         };
@@ -84,11 +86,11 @@ impl Checkpoint {
             return Ok(Self::at(offset));
         }
         let text = str::from_utf8(metadata).map_err(|_| MetadataError::Foreign)?;
-        let fields: Vec<_> = text.splitn(6, ':').collect();
+        let fields: Vec<_> = text.splitn(7, ':').collect();
         if fields[0] != VERSION {
             return Err(MetadataError::Foreign);
         }
-        let [_, tied_to, log, run, runs, crc] = fields[..] else {
+        let [_, tied_to, log, run, owner, runs, crc] = fields[..] else {
             return Err(MetadataError::Damaged);
         };
         let body = &metadata[..metadata.len() - crc.len() - 1];
@@ -100,8 +102,9 @@ impl Checkpoint {
         }
         let done = read_runs(offset, runs).ok_or(MetadataError::Damaged)?;
         let log = u32::from_str_radix(log, 16).map_err(|_| MetadataError::Damaged)?;
+        let owner = u32::from_str_radix(owner, 16).map_err(|_| MetadataError::Damaged)?;
         let run = u64::from_str_radix(run, 16).map_err(|_| MetadataError::Damaged)?;
-        Ok(Self { offset, done, lineage: Lineage { log, run } })
+        Ok(Self { offset, done, lineage: Lineage { log, run, owner } })
     }
 }
 

@@ -25,6 +25,8 @@ pub enum Cause {
     Timeout,
     /// The handler panicked.
     Panic,
+    /// The record failed validation, and never reached the handler.
+    Screened,
 }
 
 /// A failed call, reduced to what the scheduler decides on and a dead letter reports.

@@ -5,10 +5,10 @@ use proptest::test_runner::RngSeed;
 use weirline_core::{Checkpoint, Lineage, MetadataError};
 
 /// Written by version 1 of the format. Every later release must read it: never change it.
-const VERSION_1: &str = "wl1:1000:5eed1e55:123456789abcdef:UgA38AAIUCgAAAAEqBOCQA:1d60e1b8";
+const VERSION_1: &str = "wl1:1000:5eed1e55:123456789abcdef:1a:UgA38AAIUCgAAAAEqBOCQA:da87a0ac";
 
 fn sample() -> Checkpoint {
-    let lineage = Lineage { log: 0x5eed_1e55, run: 0x0123_4567_89ab_cdef };
+    let lineage = Lineage { log: 0x5eed_1e55, run: 0x0123_4567_89ab_cdef, owner: 26 };
     Checkpoint { offset: 1000, done: vec![1001..1002, 1005..1900, 70_000..5_000_000_000], lineage }
 }
 

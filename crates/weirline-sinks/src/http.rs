@@ -176,7 +176,7 @@ impl Endpoint {
                 for record in records {
                     body.push(if body.is_empty() { b'[' } else { b',' });
                     match form {
-                        Body::Value => body.extend_from_slice(record.value().unwrap_or_default()),
+                        Body::Value => body.extend_from_slice(record.json_bytes()?),
                         Body::Envelope => envelope::write(record, &mut body),
                     }
                 }
@@ -209,12 +209,12 @@ impl Endpoint {
 
 /// Anything else, such as `1,2`, would change the array around it.
 fn require_json(records: &[Record]) -> Result<(), Failure> {
-    let fault = |record: &Record| match record.value().map(envelope::as_json) {
-        Some(Ok(_)) => None,
-        Some(Err(error)) => Some(Failure::reject(error).class("MalformedJson")),
-        None => Some(Failure::reject(
+    let fault = |record: &Record| match record.json_bytes().map(envelope::as_json) {
+        _ if record.value().is_none() => Some(Failure::reject(
             "a tombstone has no value for a JSON array; send envelopes, or skip tombstones",
         )),
+        Ok(json) => json.err().map(|error| Failure::reject(error).class("MalformedJson")),
+        Err(failure) => Some(failure),
     };
     match records.iter().find_map(fault) {
         Some(first) => {

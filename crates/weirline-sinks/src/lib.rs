@@ -12,8 +12,17 @@
 
 mod envelope;
 mod http;
+mod kafka;
+mod postgres;
+mod sql;
+mod sqlite;
 mod stdout;
 
 pub use envelope::Body;
 pub use http::{HttpError, HttpOptions, HttpSink};
+pub use kafka::KafkaSink;
+pub use postgres::{PostgresLedger, PostgresSink};
+pub use sql::{Delivery, Mode, OnConflict, SqlOptions};
+pub use sqlite::{SqliteLedger, SqliteSink};
 pub use stdout::StdoutSink;
+pub use {rusqlite, tokio_postgres};

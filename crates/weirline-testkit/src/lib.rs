@@ -13,6 +13,7 @@ pub use servers::{
     broker::{Cluster, ClusterOptions},
     client::{Kafka, Message, Stored},
     http::{Answer, HttpServer, Request},
+    postgres::Postgres,
     process::{Process, memory_of},
     proxy::Proxy,
     unique, wait_for, wait_until,

@@ -8,8 +8,8 @@ use crate::calls::handler::{Batch, BlockingBatch, BlockingSingle, Handler, Singl
 use crate::kafka::inspection::{self, Inspection};
 use crate::settings::{FOREVER, Settings};
 use crate::{
-    DeadLetterPolicy, Error, Failure, Handle, OnGap, Ordering, Payload, Problem, Record, Start,
-    Tombstones, engine,
+    DeadLetterPolicy, Error, Failure, Handle, LedgerPosition, OnGap, Ordering, Payload, Problem,
+    Record, ResumeFrom, Screen, Start, Tombstones, engine,
 };
 
 /// The consumer engine. Start with [`Engine::builder`].
@@ -30,7 +30,7 @@ impl Engine {
 /// An engine's settings. One of the `run` methods starts it.
 #[must_use]
 pub struct Builder {
-    settings: Settings,
+    pub(crate) settings: Settings,
     shutdown: Pin<Box<dyn Future<Output = ()> + Send>>,
     handle: Handle,
 }
@@ -209,6 +209,43 @@ impl Builder {
     }
 }
 
+/// # Validation and ledgers
+///
+/// `weirline-rules` and `weirline-sinks` are built on these.
+impl Builder {
+    /// Has every record pass `screen` just before each call of the handler.
+    pub fn screen(mut self, screen: impl Screen) -> Self {
+        self.settings.screen = Some(Arc::new(screen));
+        self
+    }
+
+    /// Where records that the screen rejects go. The default is the dead-letter topic.
+    pub fn quarantine_topic(mut self, topic: impl Into<String>) -> Self {
+        self.settings.quarantine_topic = Some(topic.into());
+        self
+    }
+
+    /// Declares that the sink keeps a ledger. Records then have a [`Tenure`](crate::Tenure), and a
+    /// partition starts only once the broker has confirmed a commit of it.
+    ///
+    /// `positions` reads the ledger of a group, and may block. It is called at the start if the
+    /// group lacks a commit, and again for as long as it fails with `unavailable`.
+    pub fn ledger(
+        mut self,
+        positions: impl Fn(&str) -> Result<Vec<LedgerPosition>, Failure> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.ledger = Some(Arc::new(positions));
+        self
+    }
+
+    /// Where to go on in a partition that the ledger knows and Kafka has no commit for. Without
+    /// this, the engine stops with [`Error::NoCommit`].
+    pub fn resume_from(mut self, from: ResumeFrom) -> Self {
+        self.settings.resume_from = Some(from);
+        self
+    }
+}
+
 /// # Running
 ///
 /// Each `run` method returns `Ok` after a graceful stop, with or without dead letters. Dropping
@@ -243,6 +280,12 @@ impl Builder {
     /// at most when there is no answer.
     pub fn inspect(&self) -> Inspection {
         inspection::inspect(&self.settings)
+    }
+
+    /// Reads the last `count` records of the topics, spread over their partitions, outside the
+    /// group. It blocks, and commits nothing.
+    pub fn sample(&self, count: usize, each: impl FnMut(Record)) -> Result<(), Error> {
+        crate::kafka::sample::read(&self.settings, count, each)
     }
 
     /// Runs an async handler on each record.

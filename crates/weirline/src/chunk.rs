@@ -7,8 +7,8 @@ use std::sync::{Arc, LazyLock};
 use bytes::Bytes;
 use integer_encoding::VarInt;
 
-use crate::Header;
 use crate::kafka::raw;
+use crate::{Header, Tenure};
 
 /// Seeded for each process, so that no producer can aim keys at one lane.
 static KEY_HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
@@ -57,6 +57,8 @@ impl Entry {
 pub(crate) struct Chunk {
     pub(crate) topic: Arc<str>,
     pub(crate) partition: i32,
+    /// Set if the sink keeps a ledger.
+    pub(crate) tenure: Option<Arc<Tenure>>,
     pub(crate) data: Bytes,
     pub(crate) entries: Vec<Entry>,
 }
@@ -66,10 +68,24 @@ impl Chunk {
         self.entries.get(index + 1).map_or(self.data.len(), |next| next.start)
     }
 
-    pub(crate) fn headers(&self, index: usize) -> impl Iterator<Item = Header<'_>> {
+    fn encoded_headers(&self, index: usize) -> &[u8] {
         let entry = &self.entries[index];
         let start = entry.value().or(entry.key()).map_or(entry.start, |last| last.end);
-        let mut rest = &self.data[start..self.end_of(index)];
+        &self.data[start..self.end_of(index)]
+    }
+
+    /// A chunk with one record, whose value is replaced.
+    pub(crate) fn with_value(&self, index: usize, value: &[u8]) -> Self {
+        let (entry, mut writer) =
+            (&self.entries[index], ChunkWriter::with_capacity(1, value.len() + 64));
+        let key = entry.key().map(|key| &self.data[key]);
+        writer.push(entry.offset, entry.timestamp, key, Some(value), self.encoded_headers(index));
+        let chunk = writer.finish(self.topic.clone(), self.partition).expect("it has one record");
+        Self { tenure: self.tenure.clone(), ..chunk }
+    }
+
+    pub(crate) fn headers(&self, index: usize) -> impl Iterator<Item = Header<'_>> {
+        let mut rest = self.encoded_headers(index);
         let count = take_number(&mut rest).unwrap_or(0);
         (0..count).map_while(move |_| {
             Some(Header { name: take_bytes(&mut rest)??, value: take_bytes(&mut rest)? })
@@ -89,6 +105,7 @@ impl Chunk {
         Self {
             topic: self.topic.clone(),
             partition: self.partition,
+            tenure: self.tenure.clone(),
             data: Bytes::copy_from_slice(&self.data[entry.start..self.end_of(index)]),
             entries: vec![Entry { start: 0, ..entry }],
         }
@@ -149,6 +166,12 @@ impl ChunkWriter {
     /// The chunk, unless it would be empty.
     pub(crate) fn finish(self, topic: Arc<str>, partition: i32) -> Option<Chunk> {
         let data = self.data.into();
-        (!self.entries.is_empty()).then(|| Chunk { topic, partition, data, entries: self.entries })
+        (!self.entries.is_empty()).then(|| Chunk {
+            topic,
+            partition,
+            tenure: None,
+            data,
+            entries: self.entries,
+        })
     }
 }

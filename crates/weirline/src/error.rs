@@ -121,6 +121,18 @@ pub enum Error {
         resume_at: i64,
     },
 
+    /// The sink's ledger knows a partition that the group has no commit for.
+    #[error(
+        "the sink's ledger has reached {0}, but the group has no commit there, as when its offsets \
+         have expired. Use `run --resume-from ledger` to go on from the ledger, or `--resume-from \
+         start` to process everything again"
+    )]
+    NoCommit(Position),
+
+    /// The sink cannot be set up.
+    #[error("{0}")]
+    Sink(String),
+
     /// Kafka refused something that the engine needs, or gave data that cannot be read.
     #[error("{0}")]
     Kafka(String),

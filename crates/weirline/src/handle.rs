@@ -66,6 +66,11 @@ impl Handle {
         self.stop.cancel();
     }
 
+    /// Whether the engine has been asked to stop, or has ended.
+    pub fn is_stopping(&self) -> bool {
+        self.stop.is_cancelled()
+    }
+
     /// Starts no more calls for a partition, and stops fetching it. The hold lasts until
     /// [`resume`](Self::resume), also if the partition leaves this engine and comes back.
     pub fn pause(&self, topic: &str, partition: i32) -> Result<(), ControlError> {
@@ -85,6 +90,20 @@ impl Handle {
     pub fn allow_dead_letters(&self, count: u64) {
         if let Some(shared) = self.shared.get() {
             shared.update(|scheduler, _| scheduler.allow_dead_letters(count));
+        }
+    }
+
+    /// Tries the records that a `rejecting` engine holds back again, as after a change of rules.
+    pub fn retry_rejected(&self) {
+        if let Some(shared) = self.shared.get() {
+            shared.update(|scheduler, now| scheduler.retry_parked(now));
+        }
+    }
+
+    /// Has `count` records of a call that is succeeding counted as skipped instead of applied.
+    pub fn count_skipped(&self, count: u64) {
+        if let Some(shared) = self.shared.get() {
+            shared.skipped_by_sink.fetch_add(count, std::sync::atomic::Ordering::Relaxed);
         }
     }
 

@@ -1,5 +1,6 @@
 //! The record that a handler is given.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use bytes::Bytes;
 use serde::Deserialize;
 
 use crate::chunk::{Chunk, ChunkWriter, Entry, encode_headers};
-use crate::{Failure, Position};
+use crate::{Failure, Position, Tenure};
 
 /// One Kafka record. It is owned and cheap to clone.
 ///
@@ -18,6 +19,7 @@ pub struct Record {
     chunk: Arc<Chunk>,
     index: u32,
     attempt: u32,
+    attachment: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 /// A record header. Names and values are any bytes, and a name may repeat.
@@ -31,7 +33,7 @@ pub struct Header<'a> {
 
 impl Record {
     pub(crate) fn new(chunk: Arc<Chunk>, index: usize, attempt: u32) -> Self {
-        Self { chunk, index: index as u32, attempt }
+        Self { chunk, index: index as u32, attempt, attachment: None }
     }
 
     /// Makes a record for a unit test of a handler.
@@ -113,19 +115,38 @@ impl Record {
         format!("{}:{}:{offset}:{timestamp}", self.topic(), self.partition())
     }
 
-    /// Parses the value as JSON.
+    /// The value's JSON text: without a byte order mark or Schema Registry frame, and unchecked.
+    ///
+    /// # Errors
+    ///
+    /// A rejection of class `MalformedJson`, for a tombstone or a frame around something else.
+    pub fn json_bytes(&self) -> Result<&[u8], Failure> {
+        let why = match self.value() {
+            None => "a tombstone has no JSON".into(),
+            Some([0, a, b, c, d, framed @ ..]) => match framed.trim_ascii() {
+                [b'{', .., b'}'] | [b'[', .., b']'] => return Ok(framed),
+                _ => format!(
+                    "the value has a Schema Registry frame (schema id {}) around Avro or Protobuf, \
+                     and only JSON can be read",
+                    u32::from_be_bytes([*a, *b, *c, *d])
+                ),
+            },
+            Some([0xef, 0xbb, 0xbf, json @ ..] | json) => return Ok(json),
+        };
+        Err(Failure::reject(why).class("MalformedJson"))
+    }
+
+    /// Parses the value as JSON, also from behind a Schema Registry frame.
     ///
     /// # Errors
     ///
     /// A rejection of class `MalformedJson`, or `SchemaViolation` for JSON of another shape. Its
     /// message says where and what was expected, without quoting the value.
     pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T, Failure> {
-        let malformed = |why| Failure::reject(why).class("MalformedJson");
-        let value = self.value().ok_or_else(|| malformed("a tombstone has no JSON".to_owned()))?;
-        serde_json::from_slice(value).map_err(|error| {
+        serde_json::from_slice(self.json_bytes()?).map_err(|error| {
             let text = error.to_string();
             if !error.is_data() {
-                return malformed(text);
+                return Failure::reject(text).class("MalformedJson");
             }
             let why = match text.rsplit_once(", expected ") {
                 Some((_, expected)) => format!("expected {expected}"),
@@ -134,6 +155,28 @@ impl Record {
             };
             Failure::reject(why).class("SchemaViolation")
         })
+    }
+
+    /// Replaces the value that the handler sees. A dead letter still holds the original.
+    pub fn set_value(&mut self, value: &[u8]) {
+        *self =
+            Self::new(Arc::new(self.chunk.with_value(self.index as usize, value)), 0, self.attempt);
+    }
+
+    /// Hands what a [`Screen`](crate::Screen) has worked out on to the handler.
+    pub fn attach<T: Any + Send + Sync>(&mut self, attachment: T) {
+        self.attachment = Some(Arc::new(attachment));
+    }
+
+    /// What was given to [`attach`](Self::attach), if it is of this type.
+    pub fn attachment<T: Any>(&self) -> Option<&T> {
+        self.attachment.as_ref()?.downcast_ref()
+    }
+
+    /// This member's hold on the record's partition, if the engine runs
+    /// [with a ledger](crate::Builder::ledger).
+    pub fn tenure(&self) -> Option<&Tenure> {
+        self.chunk.tenure.as_deref()
     }
 
     pub(crate) fn position(&self) -> Position {

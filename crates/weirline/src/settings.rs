@@ -1,13 +1,15 @@
 //! The engine's settings, their defaults and their limits.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
 use weirline_core::{DeadLetterPolicy, Policy};
 
-use crate::Problem;
 use crate::kafka::properties;
+use crate::tenure::ReadLedger;
+use crate::{Problem, ResumeFrom, Screen};
 
 const MOST_CONCURRENCY: usize = 1_000_000;
 const LEAST_MEMORY: usize = 64 << 10;
@@ -81,6 +83,10 @@ pub(crate) struct Settings {
     pub(crate) handler_version: Option<String>,
     pub(crate) owner: Option<String>,
     pub(crate) until_caught_up: bool,
+    pub(crate) screen: Option<Arc<dyn Screen>>,
+    pub(crate) quarantine_topic: Option<String>,
+    pub(crate) ledger: Option<ReadLedger>,
+    pub(crate) resume_from: Option<ResumeFrom>,
 }
 
 impl Settings {
@@ -104,11 +110,24 @@ impl Settings {
             handler_version: None,
             owner: None,
             until_caught_up: false,
+            screen: None,
+            quarantine_topic: None,
+            ledger: None,
+            resume_from: None,
         }
     }
 
     pub(crate) fn uses_dead_letters(&self) -> bool {
         self.policy.dead_letter != DeadLetterPolicy::Stop
+    }
+
+    /// The topics that bad records go to, each with the setting that names it.
+    pub(crate) fn dead_letter_topics(&self) -> Vec<(&String, &'static str)> {
+        let quarantine =
+            self.quarantine_topic.iter().filter(|topic| **topic != self.dead_letter_topic);
+        let quarantine = quarantine.map(|topic| (topic, "validate.quarantine_topic"));
+        let all = [(&self.dead_letter_topic, "dead_letter.topic")].into_iter().chain(quarantine);
+        all.filter(|_| self.uses_dead_letters()).collect()
     }
 
     pub(crate) fn problems(&self) -> Vec<Problem> {
@@ -126,11 +145,11 @@ impl Settings {
         for topic in &self.topics {
             require(is_topic_name(topic), "source.topics", &not_a_topic_name(topic));
         }
-        if self.uses_dead_letters() && named(&self.group) {
-            let topic = &self.dead_letter_topic;
-            require(is_topic_name(topic), "dead_letter.topic", &not_a_topic_name(topic));
+        for (topic, setting) in self.dead_letter_topics().into_iter().filter(|_| named(&self.group))
+        {
+            require(is_topic_name(topic), setting, &not_a_topic_name(topic));
             let loops = "it is also a source topic, so dead letters would loop; name another";
-            require(!self.topics.contains(topic), "dead_letter.topic", loops);
+            require(!self.topics.contains(topic), setting, loops);
         }
         let policy = &self.policy;
         require(

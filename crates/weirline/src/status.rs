@@ -65,6 +65,8 @@ pub struct Status {
     pub latency: Latency,
     /// Who looks after the dead letters.
     pub owner: Option<String>,
+    /// Why the rules may be out of date.
+    pub rules_error: Option<String>,
     /// The partitions assigned to this member, by topic and number.
     pub partitions: Vec<PartitionStatus>,
 }
@@ -131,14 +133,15 @@ impl Status {
             .filter_map(|a| Some(PartitionStatus::of(shared, a, report(a)?, now)))
             .collect();
         partitions.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
+        let skipped_by_sink = shared.skipped_by_sink.load(Relaxed);
         let totals = pool.scheduler.totals();
         let lag = partitions.iter().map(|partition| partition.lag).sum();
         let gain = *shared.lag_fall_per_second.lock();
         Self {
             state: partitions.iter().map(|partition| partition.state).max().unwrap_or_default(),
-            applied: totals.applied,
+            applied: totals.applied.saturating_sub(skipped_by_sink),
             dead_lettered: totals.dead_lettered,
-            skipped: shared.skipped.load(Relaxed),
+            skipped: totals.skipped + skipped_by_sink + shared.skipped.load(Relaxed),
             failed_calls: totals.failed_calls,
             rebalances: shared.rebalances.load(Relaxed),
             lag,
@@ -150,6 +153,7 @@ impl Status {
                 p99_us: pool.latency.value_at_quantile(0.99),
                 max_us: pool.latency.max(),
             },
+            rules_error: shared.settings.screen.as_ref().and_then(|screen| screen.trouble()),
             owner: shared.settings.owner.clone(),
             partitions,
         }

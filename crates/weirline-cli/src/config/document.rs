@@ -109,6 +109,12 @@ impl<'a> Section<'a> {
         self.table.is_some()
     }
 
+    pub(super) fn holds_only_tables(&self) -> bool {
+        self.table.is_some_and(|table| {
+            !table.is_empty() && table.values().all(|value| value.get_ref().is_table())
+        })
+    }
+
     pub(super) fn keys(&self) -> Vec<&'a str> {
         self.table.into_iter().flat_map(|table| table.keys()).map(|key| &**key.get_ref()).collect()
     }

@@ -2,6 +2,7 @@
 
 mod document;
 mod report;
+mod rules;
 mod sinks;
 mod values;
 
@@ -10,6 +11,7 @@ use std::path::Path;
 
 use toml::de::DeTable;
 use weirline::{Builder, Engine};
+use weirline_rules::Rules;
 
 use self::document::{Document, Section};
 use self::report::Mistake;
@@ -18,66 +20,75 @@ use self::values::{bytes, choice, duration, number, text, texts};
 use crate::exit::Exit;
 use crate::sink::Sink;
 
-const LARGEST_FILE: u64 = 1 << 20;
+const LARGEST_FILE: usize = 1 << 20;
 
 pub(crate) struct Config {
     pub(crate) engine: Builder,
     pub(crate) sink: Sink,
+    pub(crate) rules: Option<Rules>,
+    pub(crate) has_remote_rules: bool,
 }
 
 impl Config {
     pub(crate) fn load(path: &Path) -> Result<Self, Exit> {
-        let source = read(path)?;
-        Self::parse(&source)
+        let source = read_text(path, LARGEST_FILE).map_err(|why| match path.exists() {
+            true => Exit::usage(why),
+            false => Exit::usage(format!(
+                "there is no {}; `weirline init` writes one, and -c names another",
+                path.display()
+            )),
+        })?;
+        Self::parse(&source, path.parent().unwrap_or(Path::new("")))
             .map_err(|mistakes| Exit::bad_config(report::render(path, &source, mistakes)))
     }
 
-    fn parse(source: &str) -> Result<Self, Vec<Mistake>> {
+    /// Paths in it are relative to `folder`.
+    fn parse(source: &str, folder: &Path) -> Result<Self, Vec<Mistake>> {
         let (table, syntax_errors) = DeTable::parse_recoverable(source);
         let document = Document::new(table.get_ref());
         let root = document.root();
-        let engine = engine(&root);
-        let sink = sinks::read(&root);
-        for section in ["filter", "validate", "recovery", "admin"] {
+        let sink = sinks::read(&root, folder);
+        let engine = engine(&root, sink.as_ref());
+        let (rules, has_remote_rules) = rules::read(&root, folder);
+        for section in ["recovery", "admin"] {
             root.not_built(section);
         }
         for problem in engine.problems() {
             document.complain_about(&problem.setting, &problem.message);
         }
         let mistakes = report::with_syntax_errors(source, &syntax_errors, document.finish());
-        sink.filter(|_| mistakes.is_empty()).map(|sink| Self { engine, sink }).ok_or(mistakes)
+        sink.filter(|_| mistakes.is_empty())
+            .map(|sink| Self { engine, sink, rules, has_remote_rules })
+            .ok_or(mistakes)
     }
 }
 
-fn read(path: &Path) -> Result<String, Exit> {
-    let shown = path.display();
-    let mut source = Vec::new();
-    let read = std::fs::File::open(path)
-        .and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut source));
-    match read {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Err(Exit::usage(format!(
-            "there is no {shown}; `weirline init` writes one, and -c names another"
-        ))),
-        Err(error) => Err(Exit::usage(format!("cannot read {shown}: {error}"))),
-        Ok(size) if size as u64 > LARGEST_FILE => {
-            Err(Exit::usage(format!("{shown} is over the limit of 1 MiB for a config")))
+fn read_text(path: &Path, limit: usize) -> Result<String, String> {
+    let (shown, mut text) = (path.display(), Vec::new());
+    match std::fs::File::open(path)
+        .and_then(|file| file.take(limit as u64 + 1).read_to_end(&mut text))
+    {
+        Err(error) => Err(format!("cannot read {shown}: {error}")),
+        Ok(size) if size > limit => {
+            Err(format!("{shown} is over the limit of {} MiB", limit >> 20))
         }
-        Ok(_) => String::from_utf8(source).map_err(|error| {
+        Ok(_) => String::from_utf8(text).map_err(|error| {
             let line = error.as_bytes()[..error.utf8_error().valid_up_to()]
                 .split(|&byte| byte == b'\n')
                 .count();
-            Exit::usage(format!("{shown} is not UTF-8 text (line {line}); save it as UTF-8"))
+            format!("{shown} is not UTF-8 text (line {line}); save it as UTF-8")
         }),
     }
 }
 
-fn engine(root: &Section<'_>) -> Builder {
+fn engine(root: &Section<'_>, sink: Option<&Sink>) -> Builder {
     let (kafka, source) = (root.section("kafka"), root.section("source"));
     let brokers =
         kafka.require("brokers", texts, r#""localhost:9092""#).unwrap_or_default().join(",");
     let group = source.require("group", text, r#""billing""#).unwrap_or_default();
     let topics = source.require("topics", texts, r#"["payments"]"#).unwrap_or_default();
     let mut engine = topics.into_iter().fold(Engine::builder(brokers, group), Builder::topic);
+    engine = sink.into_iter().fold(engine, |engine, sink| sink.with_its_defaults(engine));
     for (name, value) in kafka.pairs("properties") {
         engine = engine.property(name, value);
     }
@@ -110,6 +121,8 @@ fn engine(root: &Section<'_>) -> Builder {
     engine = retry.apply(engine, "backoff", duration, Builder::retry_backoff);
     engine = retry.apply(engine, "max_backoff", duration, Builder::retry_max_backoff);
 
+    engine =
+        root.section("validate").apply(engine, "quarantine_topic", text, Builder::quarantine_topic);
     let dead_letter = root.section("dead_letter");
     dead_letter.value_not_built("policy", &["hold_key", "pause_partition"]);
     engine = dead_letter.apply(engine, "topic", text, Builder::dead_letter_topic);

@@ -1,32 +1,85 @@
 //! The `[sink.*]` sections.
 
+use std::path::Path;
+
 use weirline::Payload;
-use weirline_sinks::{Body, HttpError, HttpOptions, HttpSink, StdoutSink};
+use weirline_sinks::{
+    Body, HttpError, HttpOptions, HttpSink, KafkaSink, PostgresSink, SqlOptions, SqliteSink,
+    StdoutSink,
+};
 
 use super::document::Section;
 use super::values::{choice, duration, number, statuses, text};
 use crate::sink::Sink;
 
-pub(super) fn read(root: &Section<'_>) -> Option<Sink> {
+#[derive(serde::Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum KafkaDelivery {
+    AtLeastOnce,
+}
+
+pub(super) fn read(root: &Section<'_>, folder: &Path) -> Option<Sink> {
     let sinks = root.section("sink");
-    for name in ["postgres", "sqlite", "kafka"] {
-        sinks.not_built(name);
-    }
-    let (http, stdout) = (sinks.section("http"), sinks.section("stdout"));
-    match sinks.keys()[..] {
-        [] => sinks
-            .complain_at_header(r#"no sink is set; add [sink.stdout], or [sink.http] with a url"#),
-        [first, second, ..] if http.exists() && stdout.exists() => {
-            sinks.complain(
-                second,
-                &format!("there can be only one sink, and [sink.{first}] is set too"),
-            );
-        }
+    let names = ["http", "postgres", "sqlite", "kafka", "stdout"];
+    let chosen: Vec<_> = names.into_iter().filter(|name| sinks.section(name).exists()).collect();
+    match chosen[..] {
+        [] if sinks.keys().is_empty() => sinks.complain_at_header(
+            "no sink is set; add one, such as [sink.stdout] or [sink.postgres]",
+        ),
+        [first, second, ..] => sinks.complain(
+            second,
+            &format!("there can be only one sink, and [sink.{first}] is set too"),
+        ),
         _ => {}
     }
-    let body = stdout.get("body", choice).unwrap_or(Body::Envelope);
-    let http = http.exists().then(|| read_http(root, &http)).flatten().map(Sink::Http);
-    http.or(stdout.exists().then(|| Sink::Stdout(StdoutSink::new(body))))
+    let one = |name: &&str| {
+        let section = sinks.section(name);
+        Some(match *name {
+            "http" => Sink::Http(read_http(root, &section)?),
+            "postgres" => {
+                let url = section.require("url", text, r#""postgres://user@localhost/database""#);
+                let options = read_sql(root, &section);
+                let sink = PostgresSink::new(&url?, options)
+                    .map_err(|error| section.complain("url", &error.to_string()));
+                Sink::Postgres(sink.ok()?.into())
+            }
+            "sqlite" => {
+                let (path, options) =
+                    (section.require("path", text, r#""payments.db""#), read_sql(root, &section));
+                Sink::Sqlite(SqliteSink::new(folder.join(path?), options).into())
+            }
+            "kafka" => {
+                section.value_not_built("delivery", &["exactly_once"]);
+                section.get::<KafkaDelivery>("delivery", choice);
+                Sink::Kafka(KafkaSink::new(section.require("topic", text, r#""clean""#)?))
+            }
+            _ => {
+                Sink::Stdout(StdoutSink::new(section.get("body", choice).unwrap_or(Body::Envelope)))
+            }
+        })
+    };
+    // Each is read, so that its mistakes show too.
+    Vec::from_iter(chosen.iter().filter_map(one)).pop()
+}
+
+/// A message may quote the payload, which a reference is meant to leave out.
+fn may_quote(root: &Section<'_>) -> bool {
+    root.section("dead_letter").get("payload", choice) != Some(Payload::Reference)
+}
+
+fn read_sql(root: &Section<'_>, section: &Section<'_>) -> SqlOptions {
+    let mut options =
+        SqlOptions::new(section.require("table", text, r#""payments""#).unwrap_or_default());
+    options.mode = section.get("mode", choice).unwrap_or_default();
+    options.on_conflict = section.get("on_conflict", choice).unwrap_or_default();
+    options.version = section.get("version", text);
+    options.columns = section.pairs("columns").into_iter().collect();
+    options.delivery = section.get("delivery", choice).unwrap_or_default();
+    options.timeout =
+        root.section("processing").get("timeout", duration).unwrap_or(options.timeout);
+    options.quote_errors = may_quote(root);
+    options.problems().iter().for_each(|(option, why)| section.complain(option, why));
+    options
 }
 
 fn read_http(root: &Section<'_>, section: &Section<'_>) -> Option<HttpSink> {
@@ -53,8 +106,7 @@ fn read_http(root: &Section<'_>, section: &Section<'_>) -> Option<HttpSink> {
     if let Some(timeout) = root.section("processing").get("timeout", duration) {
         options.connect_timeout = options.connect_timeout.min(timeout / 2);
     }
-    options.quote_answers =
-        root.section("dead_letter").get("payload", choice) != Some(Payload::Reference);
+    options.quote_answers = may_quote(root);
 
     let complain = |error: HttpError| match &error {
         HttpError::Header(name, _) => section.section("headers").complain(name, &error.to_string()),

@@ -86,6 +86,14 @@ pub(super) fn texts(value: &DeValue<'_>) -> Result<Vec<String>, String> {
     list(value, text)
 }
 
+pub(super) fn scalars(value: &DeValue<'_>) -> Result<Vec<String>, String> {
+    list(value, scalar)
+}
+
+pub(super) fn flag(value: &DeValue<'_>) -> Result<bool, String> {
+    scalar(value)?.parse().map_err(|_| "expected true or false".into())
+}
+
 pub(super) fn number<T: TryFrom<u64>>(value: &DeValue<'_>) -> Result<T, String> {
     let number: u64 =
         scalar(value)?.trim().parse().map_err(|_| "expected a whole number, 0 or more")?;

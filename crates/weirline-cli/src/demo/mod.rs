@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use indicatif::ProgressBar;
 use weirline::{Engine, Handle, State, Status};
+use weirline_sinks::SqliteLedger;
 
-use self::payments::{Ledger, Trouble};
+use self::payments::{Books, Trouble};
 use self::stage::{DEAD_LETTERS, GROUP, PARTITIONS, Stage, TOPIC};
 use crate::exit::Exit;
 use crate::terminal;
@@ -32,7 +33,7 @@ pub(crate) fn play() -> Result<(), Exit> {
 /// Gives the number of checks that failed.
 async fn tell_story() -> anyhow::Result<usize> {
     let mut stage = Stage::new()?;
-    let ledger = Ledger::new(stage.checker.clone());
+    let books = Books::new(stage.checker.clone())?;
     let engine = Engine::builder(stage.brokers(), GROUP)
         .topic(TOPIC)
         // The embedded broker holds up a first join under the classic protocol for 3 s.
@@ -41,18 +42,21 @@ async fn tell_story() -> anyhow::Result<usize> {
         .retry_attempts(ATTEMPTS)
         .retry_deadline(OUTAGE * 2 / 3)
         .dead_letter_topic(DEAD_LETTERS);
+    let engine = SqliteLedger::attach(payments::rules()?.apply_to(engine), &books.path);
     let engine_handle = engine.handle();
-    let sink = ledger.clone();
+    let sink = books.clone();
     let running = tokio::spawn(engine.run(move |record| sink.clone().book(record)));
     let watch = Watch(engine_handle.clone());
-    println!("Payments flow over {PARTITIONS} partitions of an embedded broker into a ledger.");
+    println!(
+        "Payments flow over {PARTITIONS} partitions of an embedded broker, through rules, into SQLite."
+    );
 
     bad_records(&mut stage, &watch).await?;
     hung_call(&mut stage, &watch).await?;
-    outage(&mut stage, &watch, &ledger).await?;
+    outage(&mut stage, &watch, &books).await?;
     engine_handle.stop();
     running.await??;
-    verify(&stage, &engine_handle.status())
+    verify(&stage, &books, &engine_handle.status())
 }
 
 async fn bad_records(stage: &mut Stage, watch: &Watch) -> anyhow::Result<()> {
@@ -87,17 +91,19 @@ async fn hung_call(stage: &mut Stage, watch: &Watch) -> anyhow::Result<()> {
             );
         }
     }
-    // Calls that succeed show that the fault is in the record, not in the ledger.
+    // Calls that succeed show that the fault is in the record, not in the database.
     stage.produce(100, &[]).await?;
     watch.until_settled(stage.produced).await?;
     stage.new_dead_letters()?.iter().for_each(|letter| println!("   -> {letter}"));
     Ok(())
 }
 
-async fn outage(stage: &mut Stage, watch: &Watch, ledger: &Ledger) -> anyhow::Result<()> {
-    println!("\n3. An outage. The ledger is down for {OUTAGE:?}, longer than the retry deadline.");
+async fn outage(stage: &mut Stage, watch: &Watch, books: &Books) -> anyhow::Result<()> {
+    println!(
+        "\n3. An outage. The database is locked for {OUTAGE:?}, longer than the retry deadline."
+    );
     let before = watch.0.status();
-    ledger.set_down(true);
+    books.set_locked(true)?;
     stage.produce(PAYMENTS_PER_ACT, &[]).await?;
     tokio::time::sleep(OUTAGE).await;
     let status = watch.until(|status| status.state == State::SinkDown).await?;
@@ -107,7 +113,7 @@ async fn outage(stage: &mut Stage, watch: &Watch, ledger: &Ledger) -> anyhow::Re
         "   -> State {}: {} payments wait, {paused} partitions are paused, {calls} calls were tried.",
         status.state, status.lag
     );
-    ledger.set_down(false);
+    books.set_locked(false)?;
     let status = watch.until_settled(stage.produced).await?;
     let (applied, dead) =
         (status.applied - before.applied, status.dead_lettered - before.dead_lettered);
@@ -115,11 +121,16 @@ async fn outage(stage: &mut Stage, watch: &Watch, ledger: &Ledger) -> anyhow::Re
     Ok(())
 }
 
-fn verify(stage: &Stage, status: &Status) -> anyhow::Result<usize> {
+fn verify(stage: &Stage, books: &Books, status: &Status) -> anyhow::Result<usize> {
     let verdict = stage.checker.verdict();
     let (produced, committed) = (stage.produced, stage.committed()?);
     let misplaced = verdict.reordered.len() + verdict.overlapped.len() + verdict.stale.len();
+    let (rows, cents) = books.totals()?;
     let checks = [
+        (
+            rows as u64 == produced - stage.troubles && cents == stage.good_cents,
+            format!("{rows} rows hold {cents} of {} cents", stage.good_cents),
+        ),
         (
             verdict.lost.is_empty(),
             format!(

@@ -1,11 +1,16 @@
 //! The demo's payments, and the handler that books them.
 
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::Deserialize;
+use tempfile::TempDir;
 use weirline::{Failure, Record};
+use weirline_rules::{Document, FieldRule, FieldType, RuleError, Rules};
+use weirline_sinks::SqliteLedger;
+use weirline_sinks::rusqlite::{self, Connection, TransactionBehavior};
 use weirline_testkit::{Checker, Place};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,7 +25,7 @@ pub(super) fn payment(id: u64, trouble: Option<Trouble>) -> String {
     let is = |kind| trouble == Some(kind);
     let mut json = serde_json::json!({
         "id": id,
-        "cents": 100 + id * 37 % 50_000,
+        "cents": cents(id),
         "instalments": if is(Trouble::Crash) { 0 } else { 1 },
         "partner": if is(Trouble::Hang) { "slow-bank" } else { "house-bank" },
         "occurred_at": if is(Trouble::AmbiguousDate) { "03/04/2026" } else { "2026-04-03T09:30:00Z" },
@@ -30,22 +35,37 @@ pub(super) fn payment(id: u64, trouble: Option<Trouble>) -> String {
     json
 }
 
+pub(super) fn cents(id: u64) -> i64 {
+    100 + id as i64 * 37 % 50_000
+}
+
+pub(super) fn rules() -> Result<Rules, RuleError> {
+    let positive = FieldRule { min: Some("1".into()), ..FieldRule::of(FieldType::Integer) };
+    Rules::default()
+        .field("cents", &positive)?
+        .field("occurred_at", &FieldRule::of(FieldType::Timestamp))
+}
+
 #[derive(Deserialize)]
 struct Payment {
-    cents: u64,
-    instalments: u64,
+    id: i64,
+    cents: i64,
+    instalments: i64,
     partner: String,
-    occurred_at: String,
 }
 
-#[derive(Clone)]
-pub(super) struct Ledger {
+/// A table of payments in a temporary SQLite file.
+pub(super) struct Books {
     checker: Checker,
-    down: Arc<AtomicBool>,
+    writer: Mutex<Connection>,
+    /// Another program's connection, which causes the outage.
+    other: Mutex<Connection>,
+    pub(super) path: PathBuf,
+    _folder: TempDir,
 }
 
-impl Ledger {
-    pub(super) fn new(checker: Checker) -> Self {
+impl Books {
+    pub(super) fn new(checker: Checker) -> anyhow::Result<Arc<Self>> {
         // The crash that the demo stages shows in its dead letter.
         let report = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
@@ -53,31 +73,58 @@ impl Ledger {
                 report(panic);
             }
         }));
-        Self { checker, down: Arc::default() }
+        let folder = TempDir::with_prefix("weirline-demo-")?;
+        let path = folder.path().join("books.db");
+        let (writer, other) = (Connection::open(&path)?, Connection::open(&path)?);
+        writer.execute_batch(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF; PRAGMA busy_timeout = 0;
+             CREATE TABLE payments (id INTEGER, cents INTEGER, first_instalment INTEGER, occurred_at TEXT)",
+        )?;
+        Ok(Arc::new(Self {
+            checker,
+            writer: writer.into(),
+            other: other.into(),
+            path,
+            _folder: folder,
+        }))
     }
 
-    pub(super) fn set_down(&self, down: bool) {
-        self.down.store(down, Relaxed);
+    pub(super) fn set_locked(&self, locked: bool) -> rusqlite::Result<()> {
+        self.other.lock().execute_batch(if locked { "BEGIN IMMEDIATE" } else { "ROLLBACK" })
     }
 
-    pub(super) async fn book(self, record: Record) -> Result<(), Failure> {
+    /// The rows, and the sum of their cents.
+    pub(super) fn totals(&self) -> rusqlite::Result<(i64, i64)> {
+        self.other
+            .lock()
+            .query_row("SELECT count(*), sum(cents) FROM payments", [], |row| row.try_into())
+    }
+
+    pub(super) async fn book(self: Arc<Self>, record: Record) -> Result<(), Failure> {
         let call =
             self.checker.begin([Place::new(record.topic(), record.partition(), record.offset())]);
         let payment: Payment = record.json()?;
-        if payment.occurred_at.parse::<jiff::Timestamp>().is_err() {
-            return Err(
-                Failure::reject("occurred_at is not one instant").class("AmbiguousTimestamp")
-            );
+        let occurred_at =
+            Document::of(&record)?.require("occurred_at")?.timestamp().map_err(Failure::reject)?;
+        let first_instalment = payment.cents / payment.instalments;
+        // The partner's API.
+        tokio::time::sleep(if payment.partner == "slow-bank" {
+            Duration::MAX
+        } else {
+            Duration::from_millis(2)
+        })
+        .await;
+
+        let mut writer = self.writer.lock();
+        let transaction = writer
+            .transaction_with_behavior(TransactionBehavior::Immediate)
+            .map_err(SqliteLedger::classify)?;
+        for _ in SqliteLedger::claim(&transaction, &[record])? {
+            let row = (payment.id, payment.cents, first_instalment, occurred_at.to_string());
+            transaction
+                .execute("INSERT INTO payments VALUES (?, ?, ?, ?)", row)
+                .map_err(SqliteLedger::classify)?;
         }
-        std::hint::black_box(payment.cents / payment.instalments);
-        if payment.partner == "slow-bank" {
-            std::future::pending::<()>().await;
-        }
-        tokio::time::sleep(Duration::from_millis(2)).await;
-        if self.down.load(Relaxed) {
-            return Err(Failure::unavailable("the ledger refuses connections"));
-        }
-        call.applied();
-        Ok(())
+        transaction.commit().map(|()| call.applied()).map_err(SqliteLedger::classify)
     }
 }

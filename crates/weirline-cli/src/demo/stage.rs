@@ -11,7 +11,7 @@ use rdkafka::producer::{DefaultProducerContext, FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use weirline_testkit::{Checker, Place};
 
-use super::payments::{Trouble, payment};
+use super::payments::{Trouble, cents, payment};
 
 pub(super) const TOPIC: &str = "payments";
 pub(super) const DEAD_LETTERS: &str = "payments.dlq";
@@ -24,6 +24,7 @@ pub(super) struct Stage {
     pub(super) checker: Checker,
     pub(super) produced: u64,
     pub(super) troubles: u64,
+    pub(super) good_cents: i64,
     dead_letters_read: i64,
     producer: FutureProducer,
     onlooker: BaseConsumer,
@@ -41,6 +42,7 @@ impl Stage {
             checker: Checker::default(),
             produced: 0,
             troubles: 0,
+            good_cents: 0,
             dead_letters_read: 0,
             producer: config.clone().set("enable.idempotence", "true").create()?,
             onlooker: config
@@ -73,6 +75,7 @@ impl Stage {
                 .key(&key)
                 .payload(&value);
             sent.push((self.producer.send_result(record).map_err(|(error, _)| error)?, key));
+            self.good_cents += if trouble.is_none() { cents(self.produced) } else { 0 };
             self.produced += 1;
         }
         self.troubles += troubles.len() as u64;

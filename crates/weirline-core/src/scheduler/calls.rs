@@ -141,8 +141,9 @@ impl<C: Chunk> Scheduler<C> {
         heads.for_each(|(records, slot)| _ = black_box(records.is_head(slot)));
     }
 
-    /// Ends a call. A batch that failed is taken to have applied none of its records.
-    pub fn finish_call(&mut self, id: CallId, outcome: Result<(), Box<Fault>>, now: Time) {
+    /// Ends a call. A success gives how many of its records were skipped rather than applied. A
+    /// batch that failed is taken to have applied none.
+    pub fn finish_call(&mut self, id: CallId, outcome: Result<usize, Box<Fault>>, now: Time) {
         let call = &mut self.calls.places[id.index];
         if call.mark.call != id.number || call.slots.is_empty() {
             return;
@@ -154,7 +155,7 @@ impl<C: Chunk> Scheduler<C> {
         self.turns.call_ended(partition.map(|partition| &mut partition.seat));
         if still_assigned {
             match outcome {
-                Ok(()) => self.call_succeeded(id.index, now),
+                Ok(skipped) => self.call_succeeded(id.index, skipped, now),
                 Err(fault) => {
                     let call = std::mem::take(&mut self.calls.places[id.index]);
                     self.call_failed(&call, *fault, now);
@@ -166,17 +167,22 @@ impl<C: Chunk> Scheduler<C> {
         self.calls.free.push(id.index);
     }
 
-    fn call_succeeded(&mut self, place: usize, now: Time) {
+    fn call_succeeded(&mut self, place: usize, skipped: usize, now: Time) {
         let call = &self.calls.places[place];
         let partition = &mut self.partitions[call.partition.index];
         for &slot in &call.slots {
             partition.records.settle(slot);
         }
         partition.records.shrink(self.spare_slots);
-        let applied = call.slots.len() as u64;
+        let applied = (call.slots.len() - skipped) as u64;
         partition.applied += applied;
         partition.progress_at = now;
         self.totals.applied += applied;
+        self.totals.skipped += skipped as u64;
+        if applied == 0 {
+            // The sink was not asked, so this says nothing about it.
+            return partition.breaker.refund(now);
+        }
 
         let partition_is_back = partition.breaker.succeeded();
         if self.judge.call_succeeded(call.mark) | partition_is_back {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Effect, PartitionId, Scheduler};
 use crate::partition::State;
 use crate::window::Slot;
-use crate::{Chunk, DeadLetterPolicy, Time};
+use crate::{Cause, Chunk, DeadLetterPolicy, Time};
 
 /// Names a record whose dead letter is on its way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +27,8 @@ pub struct Casualty<R> {
     pub message: Arc<str>,
     /// An attempt was cut off, so the record may have been applied.
     pub outcome_unknown: bool,
+    /// It failed validation.
+    pub is_invalid: bool,
 }
 
 /// Why a record cannot be evicted.
@@ -66,6 +68,18 @@ impl<C: Chunk> Scheduler<C> {
     pub fn allow_dead_letters(&mut self, count: u64) {
         self.tokens = self.tokens.saturating_add(count);
         self.publish_parked();
+    }
+
+    /// Tries the bad records that wait for a token again, as after a change of the rules.
+    pub fn retry_parked(&mut self, now: Time) {
+        for ticket in std::mem::take(&mut self.parked) {
+            if self.is_in(ticket, State::Parked) {
+                self.change(ticket.partition, now, |partition| {
+                    partition.parked -= 1;
+                    partition.records.put_back(ticket.slot, None);
+                });
+            }
+        }
     }
 
     /// Dead-letters a stuck record, free of charge. A running call is cut off first.
@@ -156,6 +170,7 @@ impl<C: Chunk> Scheduler<C> {
             record: window.record(slot, window[slot].attempts),
             class: case.map_or_else(Arc::default, |case| case.fault.class_or_default()),
             message: case.map_or_else(|| "it had not failed".into(), |c| c.fault.message.clone()),
+            is_invalid: case.is_some_and(|case| case.fault.cause == Cause::Screened),
             outcome_unknown: case.is_some_and(|case| case.outcome_unknown),
         }
     }

@@ -15,6 +15,8 @@ const SLOW_CALL: Duration = Duration::from_secs(1);
 pub struct Totals {
     /// Records that the handler applied.
     pub applied: u64,
+    /// Records that were settled without reaching it.
+    pub skipped: u64,
     /// Dead letters that the broker confirmed.
     pub dead_lettered: u64,
     /// Calls that failed, for any reason.

@@ -328,10 +328,14 @@ impl World {
         };
         let (Some(call), Some(partition)) = (call, partition) else {
             // A late answer, which the scheduler must drop.
-            return member.scheduler.finish_call(id, outcome.map_err(Box::new), self.now);
+            return member.scheduler.finish_call(
+                id,
+                outcome.map(|()| 0).map_err(Box::new),
+                self.now,
+            );
         };
         let before = backing_off(member, &call);
-        member.scheduler.finish_call(id, outcome.clone().map_err(Box::new), self.now);
+        member.scheduler.finish_call(id, outcome.clone().map(|()| 0).map_err(Box::new), self.now);
         let Err(fault) = outcome else {
             member.oracle.call_succeeds(call.start, &call.records);
             member

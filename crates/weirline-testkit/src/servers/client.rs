@@ -178,6 +178,12 @@ impl Kafka {
         wait_until("the topic to go", || self.leaders(topic).is_empty());
     }
 
+    /// Deletes a group that has no members, and so its commits.
+    pub fn delete_group(&self, group: &str) {
+        let delete = || pollster::block_on(self.admin.delete_groups(&[group], &options()));
+        wait_until("an empty group", || matches!(delete().as_deref(), Ok([Ok(_)])));
+    }
+
     /// Replaces a topic's settings.
     pub fn configure(&self, topic: &str, config: &[(&str, &str)]) {
         let specifier = ResourceSpecifier::Topic(topic);

@@ -14,6 +14,8 @@ use super::{RUNTIME, free_port};
 struct State {
     refusing: AtomicBool,
     cut: Notify,
+    /// How many more connections to cut right after they have sent `COMMIT`.
+    commits_to_cut: AtomicU64,
     answered: AtomicU64,
 }
 
@@ -56,6 +58,16 @@ impl Proxy {
         self.cut();
     }
 
+    /// Has the next `count` SQL commits reach the server, and their answers lost.
+    pub fn cut_at_commit(&self, count: u64) {
+        self.state.commits_to_cut.store(count, Relaxed);
+    }
+
+    /// How many of those are still to come.
+    pub fn commits_to_cut(&self) -> u64 {
+        self.state.commits_to_cut.load(Relaxed)
+    }
+
     /// The bytes that the server has sent.
     pub fn bytes_answered(&self) -> u64 {
         self.state.answered.load(Relaxed)
@@ -79,8 +91,20 @@ async fn forward(mut client: TcpStream, target: u16, state: Arc<State>) -> std::
         }
         Ok(())
     };
+    let ask = async {
+        let mut buffer = vec![0; 64 << 10];
+        while let count @ 1.. = asks.read(&mut buffer).await? {
+            to_server.write_all(&buffer[..count]).await?;
+            let take_one =
+                || state.commits_to_cut.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+            if buffer[..count].ends_with(b"COMMIT\0") && take_one().is_ok() {
+                break;
+            }
+        }
+        Ok(())
+    };
     tokio::select! {
-        ended = tokio::io::copy(&mut asks, &mut to_server) => ended.map(drop),
+        ended = ask => ended,
         ended = answer => ended,
         () = cut => Ok(()),
     }

@@ -6,4 +6,4 @@ pub(crate) mod pool;
 pub(crate) mod threads;
 mod tray;
 pub(crate) mod watchdog;
-mod worker;
+pub(crate) mod worker;

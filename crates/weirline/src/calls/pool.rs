@@ -54,7 +54,7 @@ pub(crate) enum Turn {
 #[derive(Default)]
 pub(crate) struct Visit {
     pub(crate) key: usize,
-    pub(crate) outcome: Option<Result<(), Box<Fault>>>,
+    pub(crate) outcome: Option<Result<usize, Box<Fault>>>,
     pub(crate) took: Time,
     /// The pool's answer. A worker asks for no call by bringing [`Turn::Yield`].
     pub(crate) turn: Turn,
@@ -158,7 +158,7 @@ impl Pool {
         visits.iter_mut().for_each(|visit| self.serve(visit, now));
     }
 
-    fn finish(&mut self, key: usize, outcome: Result<(), Box<Fault>>, took: Time, now: Time) {
+    fn finish(&mut self, key: usize, outcome: Result<usize, Box<Fault>>, took: Time, now: Time) {
         let worker = &mut self.workers[key];
         if worker.cancelled_at.take().is_some() {
             worker.cancel.store(false, Relaxed);

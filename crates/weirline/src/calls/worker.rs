@@ -11,12 +11,12 @@ use std::time::Duration;
 
 use weirline_core::{Cause, FailureKind, Fault, Time};
 
-use super::handler::{Handler, Records};
+use super::handler::Handler;
 use super::pool::{Badge, Pool, Turn, Visit};
 use super::tray;
 use crate::engine::shared::Shared;
 use crate::failure::capped;
-use crate::{Error, Failure, Tombstones};
+use crate::{Error, screen};
 
 /// For calls this short, a second worker would only fight over the lock.
 const QUICK_CALL: Duration = Duration::from_micros(2);
@@ -101,9 +101,11 @@ impl Worker {
         self.shared.release(pool, summons);
     }
 
-    async fn call<H: Handler>(&mut self, handler: &H) -> Result<(), Box<Fault>> {
-        if self.shared.settings.tombstones == Tombstones::Reject {
-            reject_tombstones(&mut self.visit.batch)?;
+    /// A success gives how many records were skipped.
+    async fn call<H: Handler>(&mut self, handler: &H) -> Result<usize, Box<Fault>> {
+        let skipped = screen::apply(&self.shared.settings, &mut self.visit.batch)?;
+        if self.visit.batch.is_empty() {
+            return Ok(skipped.len());
         }
         // A handler can also panic before it has made its future.
         let (handler, batch) = (AssertUnwindSafe(handler), AssertUnwindSafe(&mut self.visit.batch));
@@ -114,7 +116,7 @@ impl Worker {
         let mut is_first_poll = true;
         poll_fn(|context| {
             match catch_unwind(AssertUnwindSafe(|| call.as_mut().poll(context))) {
-                Ok(Poll::Ready(answer)) => return Poll::Ready(answer.map_err(Failure::into_fault)),
+                Ok(Poll::Ready(answer)) => return Poll::Ready(skipped.account_for(answer)),
                 Err(panic) => return Poll::Ready(Err(panic_fault(&*panic).into())),
                 Ok(Poll::Pending) => self.awake_since = None,
             }
@@ -142,16 +144,7 @@ impl Drop for Worker {
     }
 }
 
-fn reject_tombstones(batch: &mut Records) -> Result<(), Box<Fault>> {
-    let tombstones: Vec<_> = (0..batch.len()).filter(|&at| batch[at].value().is_none()).collect();
-    if tombstones.is_empty() {
-        return Ok(());
-    }
-    batch.clear();
-    Err(Failure::reject("the record is a tombstone").blame(tombstones).into_fault())
-}
-
-fn panic_fault(panic: &(dyn Any + Send)) -> Fault {
+pub(crate) fn panic_fault(panic: &(dyn Any + Send)) -> Fault {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
     Fault::new(FailureKind::Retry, Cause::Panic, capped(&format!("the handler panicked: {text}")))

@@ -15,9 +15,9 @@ use super::retry_actor::{RetryActor, RetryMessage};
 use super::shared::Shared;
 use super::starts::Starting;
 use super::supervisor::{Supervisor, dismiss};
-use crate::Error;
 use crate::kafka::TopicPartition;
 use crate::kafka::offsets::NO_EPOCH;
+use crate::{Error, Tenure};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Offsets {
@@ -35,6 +35,7 @@ pub(crate) struct Assignment {
     pub(crate) actor: ActorRef<PartitionMessage>,
     pub(crate) retries: ActorRef<RetryMessage>,
     pub(crate) offsets: Mutex<Offsets>,
+    pub(crate) tenure: Option<Arc<Tenure>>,
     pub(crate) on_hold: AtomicBool,
     pub(crate) paused_in_client: AtomicBool,
     /// Set once a drain has ended.
@@ -51,6 +52,9 @@ impl Assignment {
     ) -> Result<Arc<Self>, Error> {
         let Starting { name, checkpoint, leader_epoch, end } = starting;
         let start = checkpoint.offset;
+        let settings = &shared.settings;
+        let tenure =
+            settings.ledger.is_some().then(|| Tenure::new(&settings.group, &checkpoint).into());
         let id = shared.update(|scheduler, now| scheduler.assign(checkpoint, now));
         let mailbox = Arc::new(Mailbox::new(shared.held.clone()));
         let actor = PartitionActor { shared: shared.clone(), id, mailbox: mailbox.clone() };
@@ -62,6 +66,7 @@ impl Assignment {
             actor: supervisor.spawn(actor).await?,
             retries: supervisor.spawn(RetryActor { shared: shared.clone(), id }).await?,
             offsets: Mutex::new(Offsets { committed: start, end, moved_at: shared.now() }),
+            tenure,
             on_hold: AtomicBool::new(false),
             paused_in_client: AtomicBool::new(false),
             drained: CancellationToken::new(),
@@ -76,6 +81,11 @@ impl Assignment {
         shared.remove_assignment(self.id);
         dismiss(&self.actor);
         dismiss(&self.retries);
+    }
+
+    /// A ledger's first write must wait until the next owner is sure to find this one's commit.
+    pub(crate) fn awaits_commit(&self) -> bool {
+        self.tenure.as_ref().is_some_and(|tenure| !tenure.is_confirmed())
     }
 
     pub(crate) fn note_leader_epoch(&self, from_offset: i64, epoch: i32) {

@@ -38,7 +38,8 @@ pub(crate) async fn keep_time(
     loop {
         tokio::time::sleep(due.saturating_sub(shared.now()).min(TICK)).await;
         let now = shared.now();
-        if now >= due || shared.lease.lock().wants_renewal(now) {
+        let is_awaited = shared.assignments().iter().any(|assignment| assignment.awaits_commit());
+        if now >= due || is_awaited || shared.lease.lock().wants_renewal(now) {
             due = now + if flush(&committer).await { interval } else { interval.min(TICK) };
         }
     }
@@ -50,7 +51,7 @@ pub(crate) struct Committer {
     failures: Throttle,
 }
 
-pub(crate) struct Ledger {
+pub(crate) struct Memory {
     confirmed: BTreeMap<PartitionId, Commit>,
     metadata_limit: usize,
 }
@@ -60,7 +61,7 @@ impl Committer {
         Self { shared: shared.clone(), consumer: consumer.clone(), failures: Throttle::default() }
     }
 
-    async fn commit(&self, ledger: &mut Ledger) -> KafkaResult<()> {
+    async fn commit(&self, memory: &mut Memory) -> KafkaResult<()> {
         let sent_at = self.shared.now();
         let must_prove_membership = self.shared.lease.lock().wants_renewal(sent_at);
         let mut changed = Vec::new();
@@ -70,14 +71,14 @@ impl Committer {
             let commit = Commit {
                 offset: checkpoint.offset,
                 leader_epoch: assignment.leader_epoch_before(checkpoint.offset),
-                metadata: checkpoint.metadata(ledger.metadata_limit).into(),
+                metadata: checkpoint.metadata(memory.metadata_limit).into(),
             };
-            let is_new = ledger.confirmed.get(&assignment.id) != Some(&commit);
+            let is_new = memory.confirmed.get(&assignment.id) != Some(&commit);
             if is_new || (must_prove_membership && changed.is_empty()) {
                 changed.push((assignment, commit));
             }
         }
-        ledger.confirmed.retain(|&id, _| self.shared.assignment(id).is_some());
+        memory.confirmed.retain(|&id, _| self.shared.assignment(id).is_some());
         if changed.is_empty() {
             return Ok(());
         }
@@ -88,19 +89,28 @@ impl Committer {
         if let Err(error) = &answer {
             if error.rdkafka_error_code() == Some(RDKafkaErrorCode::OffsetMetadataTooLarge) {
                 let longest = changed.iter().map(|(_, commit)| commit.metadata.len()).max();
-                ledger.metadata_limit = longest.unwrap_or(0).next_power_of_two() / 2;
+                memory.metadata_limit = longest.unwrap_or(0).next_power_of_two() / 2;
             }
             // Some of it may have been stored.
-            ledger.confirmed.clear();
+            memory.confirmed.clear();
             return answer;
         }
         self.shared.renew_lease(sent_at);
         for (assignment, commit) in changed {
+            match &assignment.tenure {
+                Some(_) if commit.metadata.is_empty() => self.shared.fail(Error::Kafka(
+                    "exactly-once delivery needs 128 bytes of commit metadata; raise the brokers' \
+                     offset.metadata.max.bytes"
+                        .into(),
+                )),
+                Some(tenure) => tenure.confirm(commit.offset),
+                None => {}
+            }
             let mut offsets = assignment.offsets.lock();
             if offsets.committed != commit.offset {
                 (offsets.committed, offsets.moved_at) = (commit.offset, sent_at);
             }
-            ledger.confirmed.insert(assignment.id, commit);
+            memory.confirmed.insert(assignment.id, commit);
         }
         Ok(())
     }
@@ -108,23 +118,23 @@ impl Committer {
 
 impl Actor for Committer {
     type Msg = Flush;
-    type State = Ledger;
+    type State = Memory;
     type Arguments = ();
 
-    async fn pre_start(&self, _: ActorRef<Flush>, (): ()) -> Result<Ledger, ActorProcessingErr> {
-        Ok(Ledger { confirmed: BTreeMap::new(), metadata_limit: METADATA_LIMIT })
+    async fn pre_start(&self, _: ActorRef<Flush>, (): ()) -> Result<Memory, ActorProcessingErr> {
+        Ok(Memory { confirmed: BTreeMap::new(), metadata_limit: METADATA_LIMIT })
     }
 
     async fn handle(
         &self,
         _: ActorRef<Flush>,
         Flush(reply): Flush,
-        ledger: &mut Ledger,
+        memory: &mut Memory,
     ) -> Result<(), ActorProcessingErr> {
         let answer = loop {
-            let limit = ledger.metadata_limit;
-            let answer = self.commit(ledger).await;
-            if ledger.metadata_limit >= limit {
+            let limit = memory.metadata_limit;
+            let answer = self.commit(memory).await;
+            if memory.metadata_limit >= limit {
                 break answer;
             }
         };

@@ -82,12 +82,15 @@ impl DeadLetter {
             Some(_) => carried("x-trace-id"),
             None => record.header("traceparent").and_then(trace_id_of),
         };
+        let named = settings.screen.as_ref().and_then(|screen| screen.partner(record));
+        let named = named.as_deref().map(str::as_bytes).filter(|id| id.len() <= LONGEST_ID);
+        let is_kept = |id: &&[u8]| keeps_headers && record.header("x-partner-id") == Some(id);
+        let partner_id = named.or(carried("x-partner-id")).filter(|id| !is_kept(id));
         let own = self.own_values(settings);
         let own = OWN_HEADERS
             .into_iter()
             .zip(own.iter().map(|value| value.as_deref().map(str::as_bytes)));
-        let added =
-            own.chain([("x-partner-id", carried("x-partner-id")), ("x-trace-id", trace_id)]);
+        let added = own.chain([("x-partner-id", partner_id), ("x-trace-id", trace_id)]);
         let known = added.filter(|(_, value)| value.is_some());
         raw::owned_headers(
             kept.chain(known.map(|(name, value)| Header { name: name.as_bytes(), value })),
@@ -96,7 +99,7 @@ impl DeadLetter {
 
     /// In the order of `OWN_HEADERS`.
     fn own_values(&self, settings: &Settings) -> [Option<String>; OWN_HEADERS.len()] {
-        let Casualty { record, class, message, outcome_unknown } = &self.casualty;
+        let Casualty { record, class, message, outcome_unknown, .. } = &self.casualty;
         let replay_count = 0;
         [
             Some(class.to_string()),

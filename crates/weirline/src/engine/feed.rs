@@ -13,7 +13,7 @@ use super::gaps::OutOfRange;
 use super::mailbox::{BYTES_PER_RECORD, Mail};
 use super::partition_actor::PartitionMessage;
 use super::shared::Shared;
-use crate::chunk::ChunkWriter;
+use crate::chunk::{Chunk, ChunkWriter};
 use crate::kafka::offsets::NO_EPOCH;
 use crate::kafka::properties::CLIENT_BYTES_PER_RECORD;
 use crate::kafka::raw::{Message, Queue};
@@ -78,7 +78,7 @@ impl Feed {
     }
 
     pub(crate) fn should_pause(&self) -> bool {
-        self.valve.is_paused() || self.unverified
+        self.valve.is_paused() || self.unverified || self.assignment.awaits_commit()
     }
 
     pub(crate) fn position(&self) -> (&TopicPartition, Offset, i32) {
@@ -150,7 +150,7 @@ impl Feed {
             let name = &self.assignment.name;
             let chunk = writer.finish(name.topic.clone(), name.partition).map(|chunk| {
                 self.record_bytes = Some(chunk.data.len() / chunk.entries.len());
-                mailbox.hold(chunk)
+                mailbox.hold(Chunk { tenure: self.assignment.tenure.clone(), ..chunk })
             });
             let posted = mailbox.queue.push(Mail { chunk, fetched_to: next });
             assert!(posted.is_ok(), "only the poll loop fills a mailbox");

@@ -77,6 +77,10 @@ impl Membership<'_> {
             tracing::info!("assigned {}", describe(&assignments));
             self.shared.renew_lease(joined_at);
         }
+        if assignments.iter().any(|assignment| assignment.awaits_commit()) {
+            let committer = self.committer.clone();
+            tokio::spawn(async move { flush(&committer).await });
+        }
         self.poll_loop.send(Command::Assign(assignments));
         self.shared.survey_now.notify_one();
         Ok(())

@@ -36,7 +36,7 @@ use crate::calls::handler::Handler;
 use crate::calls::threads::Threads;
 use crate::calls::watchdog;
 use crate::kafka::context::Context;
-use crate::kafka::{Consumer, inspection, properties, raw};
+use crate::kafka::{Consumer, preparation, properties, raw};
 use crate::settings::Settings;
 use crate::{Error, Handle};
 
@@ -90,7 +90,7 @@ fn on_engine_thread<H: Handler>(
 
 async fn serve(shared: &Arc<Shared>) -> Result<(), Error> {
     raw::check_release().map_err(Error::Kafka)?;
-    let prepare = blocking(shared, |shared| inspection::prepare(&shared.settings));
+    let prepare = blocking(shared, |shared| preparation::prepare(&shared.settings, &shared.stop));
     let Some(planned) = shared.stop.run_until_cancelled(prepare).await.transpose()? else {
         return Ok(());
     };

@@ -275,9 +275,9 @@ impl Poller {
             )?);
         }
         // The client's pause outlives an assignment, so it is set either way.
-        let (unverified, others): (Vec<_>, Vec<_>) =
-            (first_new..self.feeds.len()).partition(|&index| self.feeds[index].unverified);
-        self.set_paused(&unverified, true).and(self.set_paused(&others, false)).map_err(refused)?;
+        let (held, others): (Vec<_>, Vec<_>) =
+            (first_new..self.feeds.len()).partition(|&index| self.feeds[index].should_pause());
+        self.set_paused(&held, true).and(self.set_paused(&others, false)).map_err(refused)?;
         let first = if context::is_incremental(&self.consumer) { first_new } else { 0 };
         let list = offsets::list(self.feeds[first..].iter().map(Feed::position));
         context::assign(&self.consumer, &list).map_err(refused)

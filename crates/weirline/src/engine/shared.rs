@@ -36,6 +36,7 @@ pub(crate) struct Shared {
     /// Bytes in mailboxes and in the scheduler.
     pub(crate) held: Arc<AtomicUsize>,
     pub(crate) skipped: AtomicU64,
+    pub(crate) skipped_by_sink: AtomicU64,
     pub(crate) rebalances: AtomicU64,
     pub(crate) lag_fall_per_second: Mutex<f64>,
     assignments: Mutex<BTreeMap<PartitionId, Arc<Assignment>>>,
@@ -57,6 +58,7 @@ impl Shared {
             survey_now: Notify::new(),
             held: Arc::default(),
             skipped: AtomicU64::new(0),
+            skipped_by_sink: AtomicU64::new(0),
             rebalances: AtomicU64::new(0),
             lag_fall_per_second: Mutex::new(0.0),
             assignments: Mutex::default(),
@@ -118,6 +120,9 @@ impl Shared {
     fn carry_out(&self, effect: Effect<Record>) {
         match effect {
             Effect::DeadLetter(ticket, casualty) => {
+                if let Some(tenure) = casualty.record.tenure() {
+                    tenure.note_dead_letter(casualty.record.offset());
+                }
                 let _ = self.publisher.get().map(|actor| actor.cast(Publish(ticket, casualty)));
             }
             Effect::WakeAt(id, at) => {

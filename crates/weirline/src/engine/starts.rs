@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rdkafka::Offset;
-use rdkafka::consumer::Consumer as _;
-use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::error::KafkaResult;
 use weirline_core::{Checkpoint, Lineage};
 
 use crate::PartitionStart;
 use crate::kafka::offsets::{self, Commit, NO_EPOCH};
-use crate::kafka::{Consumer, REQUEST_TIMEOUT, TopicPartition, broker_for, raw};
+use crate::kafka::{Consumer, REQUEST_TIMEOUT, TopicPartition, log_id};
 
 pub(crate) struct Starting {
     pub(crate) name: TopicPartition,
@@ -22,18 +21,10 @@ pub(crate) struct Starting {
 impl Starting {
     /// A start that no commit of this engine led to, and so the beginning of a new run.
     pub(crate) fn afresh(name: TopicPartition, offset: i64, log: u32) -> Self {
-        let lineage = Lineage { log, run: fastrand::u64(1..) };
+        let lineage = Lineage { log, run: fastrand::u64(1..), owner: 0 };
         let checkpoint = Checkpoint { lineage, ..Checkpoint::at(offset) };
         Self { name, checkpoint, leader_epoch: NO_EPOCH, end: offset }
     }
-}
-
-/// What tells a topic from one made anew under the same name. 0 if the broker has no topic ids.
-pub(crate) fn log_id(consumer: &Consumer, topic: &str) -> KafkaResult<u32> {
-    let metadata = consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT)?;
-    let id = raw::topic_id(consumer, topic, broker_for(&metadata), REQUEST_TIMEOUT)
-        .map_err(KafkaError::MetadataFetch)?;
-    Ok(id as u32)
 }
 
 /// Blocks on the brokers. `planned` is where the run set out to start.
@@ -84,7 +75,10 @@ fn resume(name: &TopicPartition, commit: Commit, log: u32) -> Option<Starting> {
             tracing::warn!("{name} was made anew since its last commit, so it is read in full");
             return None;
         }
-        Ok(checkpoint) if checkpoint.lineage.run != 0 => starting.checkpoint = checkpoint,
+        Ok(checkpoint) if checkpoint.lineage.run != 0 => {
+            starting.checkpoint = checkpoint;
+            starting.checkpoint.lineage.owner = starting.checkpoint.lineage.owner.saturating_add(1);
+        }
         Ok(_) => {}
         Err(why) => tracing::warn!(
             "{name} starts at offset {}, and its commit's metadata is ignored: {why}",

@@ -11,10 +11,10 @@ use tokio::time::{sleep, timeout};
 use weirline_core::Time;
 
 use super::assignment::Assignment;
+use super::blocking;
 use super::committer::{Flush, flush};
 use super::shared::Shared;
-use super::{blocking, starts};
-use crate::kafka::{Consumer, REQUEST_TIMEOUT, TopicPartition, offsets};
+use crate::kafka::{Consumer, REQUEST_TIMEOUT, TopicPartition, log_id, offsets};
 use crate::{Error, PartitionStart, State, Status};
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -91,8 +91,7 @@ impl Topics {
         now: Time,
     ) -> Result<(), Error> {
         let name = topic.to_owned();
-        let reason = match blocking(consumer, move |consumer| starts::log_id(consumer, &name)).await
-        {
+        let reason = match blocking(consumer, move |consumer| log_id(consumer, &name)).await {
             Ok(id) => {
                 self.missing_since.remove(topic);
                 if id == 0 || *self.ids.entry(topic.into()).or_insert(id) == id {

@@ -1,18 +1,18 @@
-//! Looks at the brokers, topics and group before a run, and makes what is missing.
+//! Looks at the brokers, topics and group without changing anything.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use rdkafka::Offset;
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::admin::AdminClient;
 use rdkafka::consumer::Consumer as _;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::metadata::Metadata;
 use serde::Serialize;
 
 use super::context::Context;
-use super::offsets::{self, Commit, NO_EPOCH};
-use super::{Consumer, REQUEST_TIMEOUT, TopicPartition, broker_for, properties};
+use super::offsets;
+use super::{Consumer, REQUEST_TIMEOUT, TopicPartition, properties};
 use crate::error::suggestion;
 use crate::settings::Settings;
 use crate::{Error, OnGap, Start};
@@ -21,8 +21,6 @@ use crate::{Error, OnGap, Start};
 const NEW_TOPIC_WAIT: Duration = Duration::from_secs(1);
 /// Leaders may be changing, and a new cluster makes its offsets topic when it is first asked.
 const OFFSETS_WAIT: Duration = Duration::from_secs(14);
-const HEADER_ROOM: u64 = 64 << 10;
-const MOST_DEAD_LETTER_PARTITIONS: usize = 12;
 
 /// What [`Builder::inspect`](crate::Builder::inspect) found.
 #[derive(Debug, Default)]
@@ -34,10 +32,10 @@ pub struct Inspection {
     pub brokers: usize,
     /// Where a run would start.
     pub partitions: Vec<PartitionStart>,
-    /// The dead-letter topic, if the policy needs one and it is usable.
-    pub dead_letter_topic: Option<DeadLetterTopic>,
+    /// The dead-letter and quarantine topics that the policy needs, as far as they are usable.
+    pub dead_letter_topics: Vec<DeadLetterTopic>,
     /// The most copies that any source partition has.
-    replicas: usize,
+    pub(super) replicas: usize,
 }
 
 /// Where a run would start in one partition.
@@ -76,7 +74,6 @@ pub struct DeadLetterTopic {
     pub retention_ms: Option<u64>,
 }
 
-/// Changes nothing.
 pub(crate) fn inspect(settings: &Settings) -> Inspection {
     let problems = settings.problems();
     let inspector = match problems.is_empty() {
@@ -89,49 +86,15 @@ pub(crate) fn inspect(settings: &Settings) -> Inspection {
     }
 }
 
-/// Readies the cluster for a run, and says where it starts.
-pub(crate) fn prepare(settings: &Settings) -> Result<Vec<PartitionStart>, Error> {
-    let inspector = Inspector::connect(settings)?;
-    let found = inspector.inspect(false);
-    if let Some(error) = found.errors.first() {
-        return Err(error.clone());
-    }
-    match &found.dead_letter_topic {
-        Some(DeadLetterTopic { exists: false, .. }) => {
-            inspector.create_dead_letter_topic(&found, false)?
-        }
-        Some(DeadLetterTopic { name, retention_ms: Some(ms), .. }) => tracing::warn!(
-            "dead-letter topic \"{name}\" deletes records after {} hours; set its retention.ms to \
-             -1 to keep them",
-            ms / 3_600_000
-        ),
-        _ => {}
-    }
-    let new = || found.partitions.iter().filter(|partition| partition.committed.is_none());
-    if new().next().is_some() {
-        let skipped: i64 = new().map(|partition| partition.start - partition.first).sum();
-        tracing::info!(
-            "group \"{}\" has no commit for {} partitions, being new or having let it expire; it \
-             starts {skipped} offsets past their oldest records",
-            settings.group,
-            new().count()
-        );
-    }
-    if settings.start == Start::Latest {
-        inspector.mark_start(&found.partitions);
-    }
-    Ok(found.partitions)
-}
-
-struct Inspector<'a> {
-    settings: &'a Settings,
+pub(crate) struct Inspector<'a> {
+    pub(crate) settings: &'a Settings,
     /// It never joins the group.
-    consumer: Consumer,
-    admin: AdminClient<Context>,
+    pub(crate) consumer: Consumer,
+    pub(crate) admin: AdminClient<Context>,
 }
 
 impl<'a> Inspector<'a> {
-    fn connect(settings: &'a Settings) -> Result<Self, Error> {
+    pub(crate) fn connect(settings: &'a Settings) -> Result<Self, Error> {
         let refused = |error| Error::Kafka(format!("the client properties do not work: {error}"));
         let mut config = properties::consumer(settings, 1);
         config.remove("group.instance.id");
@@ -140,7 +103,7 @@ impl<'a> Inspector<'a> {
         Ok(Self { settings, consumer, admin: admin.map_err(refused)? })
     }
 
-    fn inspect(&self, dry_run: bool) -> Inspection {
+    pub(crate) fn inspect(&self, dry_run: bool) -> Inspection {
         let mut found = Inspection::default();
         let mut names = Vec::new();
         for topic in &self.settings.topics {
@@ -172,21 +135,21 @@ impl<'a> Inspector<'a> {
                 lost: found.start..found.first,
             }));
         }
-        if self.settings.uses_dead_letters() {
+        for (name, _) in self.settings.dead_letter_topics() {
             let usable =
-                self.dead_letter_topic().and_then(|topic| match topic.exists || !dry_run {
+                self.dead_letter_topic(name).and_then(|topic| match topic.exists || !dry_run {
                     true => Ok(topic),
-                    false => self.create_dead_letter_topic(&found, true).map(|()| topic),
+                    false => self.create_dead_letter_topic(name, &found, true).map(|()| topic),
                 });
             match usable {
-                Ok(topic) => found.dead_letter_topic = Some(topic),
+                Ok(topic) => found.dead_letter_topics.push(topic),
                 Err(error) => found.errors.push(error),
             }
         }
         found
     }
 
-    fn describe(&self, topic: &str, patience: Duration) -> Result<Metadata, Error> {
+    pub(crate) fn describe(&self, topic: &str, patience: Duration) -> Result<Metadata, Error> {
         let started = Instant::now();
         loop {
             let metadata = self.consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT);
@@ -198,7 +161,7 @@ impl<'a> Inspector<'a> {
         }
     }
 
-    fn unreachable(&self, error: &KafkaError) -> Error {
+    pub(crate) fn unreachable(&self, error: &KafkaError) -> Error {
         // The client hands over its complaints when it is polled.
         let until = Instant::now() + Duration::from_millis(100);
         while Instant::now() < until {
@@ -211,7 +174,7 @@ impl<'a> Inspector<'a> {
         }
     }
 
-    fn unreadable(&self, topic: &str, code: RDKafkaErrorCode) -> Error {
+    pub(crate) fn unreadable(&self, topic: &str, code: RDKafkaErrorCode) -> Error {
         let reason = match code {
             RDKafkaErrorCode::UnknownTopicOrPartition => {
                 let all = self.consumer.fetch_metadata(None, REQUEST_TIMEOUT);
@@ -263,86 +226,9 @@ impl<'a> Inspector<'a> {
         };
         Ok(names.iter().enumerate().map(start).collect())
     }
-
-    /// Commits "latest" for every partition before joining, so that neither a crash nor a member
-    /// that starts later moves it. The broker refuses this if the group has members already.
-    fn mark_start(&self, partitions: &[PartitionStart]) {
-        let new = partitions.iter().filter(|partition| partition.committed.is_none());
-        let at = |offset| Commit { offset, leader_epoch: NO_EPOCH, metadata: Vec::new() };
-        let commits: Vec<_> =
-            new.map(|partition| (partition.name(), at(partition.start))).collect();
-        if !commits.is_empty()
-            && let Err(error) = offsets::commit(&self.consumer, &commits)
-        {
-            tracing::debug!("the start will be committed on assignment: {error}");
-        }
-    }
-
-    /// Nothing, if the broker does not say: reading configs needs a right of its own.
-    fn config(&self, topic: &str, name: &[&str]) -> Vec<Option<String>> {
-        let broker = self.describe(topic, Duration::ZERO).ok().map(|found| broker_for(&found));
-        let options = AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT)).broker_id(broker);
-        let topic = ResourceSpecifier::Topic(topic);
-        let request = self.admin.describe_configs([&topic], &options);
-        let config = pollster::block_on(request).ok().and_then(|mut all| all.pop()?.ok());
-        name.iter().map(|name| config.as_ref()?.get(name)?.value.clone()).collect()
-    }
-
-    fn dead_letter_topic(&self) -> Result<DeadLetterTopic, Error> {
-        let name = self.settings.dead_letter_topic.clone();
-        match topic_error(&self.describe(&name, Duration::ZERO)?) {
-            None | Some(RDKafkaErrorCode::LeaderNotAvailable) => {}
-            Some(RDKafkaErrorCode::UnknownTopicOrPartition) => {
-                return Ok(DeadLetterTopic { name, exists: false, retention_ms: None });
-            }
-            Some(code) => return Err(self.unusable(format!("cannot be used: {code}"))),
-        }
-        let config = self.config(&name, &["cleanup.policy", "retention.ms"]);
-        if config[0].as_ref().is_some_and(|policy| policy.contains("compact")) {
-            return Err(self.unusable(
-                "is compacted, so it would drop dead letters that share a key. Set its \
-                 cleanup.policy to delete, or name another topic"
-                    .into(),
-            ));
-        }
-        let retention_ms = config[1].as_ref().and_then(|ms| ms.parse().ok());
-        Ok(DeadLetterTopic { name, exists: true, retention_ms })
-    }
-
-    fn create_dead_letter_topic(&self, source: &Inspection, dry_run: bool) -> Result<(), Error> {
-        let limit =
-            |topic: &String| self.config(topic, &["max.message.bytes"]).pop()??.parse().ok();
-        let largest: Option<u64> = self.settings.topics.iter().filter_map(limit).max();
-        let size = largest.map(|bytes| (bytes + HEADER_ROOM).min(i32::MAX as u64).to_string());
-        let name = &self.settings.dead_letter_topic;
-        let partitions = source.partitions.len().clamp(1, MOST_DEAD_LETTER_PARTITIONS) as i32;
-        let replicas = TopicReplication::Fixed(source.replicas.max(1) as i32);
-        let mut topic = NewTopic::new(name, partitions, replicas)
-            .set("cleanup.policy", "delete")
-            .set("retention.ms", "-1")
-            .set("retention.bytes", "-1");
-        topic.config.extend(size.as_deref().map(|size| ("max.message.bytes", size)));
-        let options = AdminOptions::new().request_timeout(Some(2 * REQUEST_TIMEOUT));
-        let options = options.operation_timeout(Some(REQUEST_TIMEOUT)).validate_only(dry_run);
-        let cause =
-            match pollster::block_on(self.admin.create_topics([&topic], &options)).as_deref() {
-                Ok([Ok(_) | Err((_, RDKafkaErrorCode::TopicAlreadyExists))]) => return Ok(()),
-                Ok([Err((_, code))]) => code.to_string(),
-                Ok(_) => "the broker gave no answer".into(),
-                Err(error) => error.to_string(),
-            };
-        Err(self.unusable(format!(
-            "does not exist, and cannot be created: {cause}. Create it, with cleanup.policy=delete \
-             and retention.ms=-1, or let this client do so"
-        )))
-    }
-
-    fn unusable(&self, reason: String) -> Error {
-        Error::DeadLetterTopic { topic: self.settings.dead_letter_topic.clone(), reason }
-    }
 }
 
-fn topic_error(metadata: &Metadata) -> Option<RDKafkaErrorCode> {
+pub(crate) fn topic_error(metadata: &Metadata) -> Option<RDKafkaErrorCode> {
     Some(metadata.topics().first()?.error()?.into())
 }
 

@@ -2,14 +2,21 @@
 
 pub(crate) mod context;
 pub(crate) mod inspection;
+mod letterbox;
 pub(crate) mod offsets;
+pub(crate) mod preparation;
+pub(crate) mod producer;
 pub(crate) mod properties;
 #[allow(unsafe_code)]
 pub(crate) mod raw;
+pub(crate) mod sample;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
+
+use rdkafka::consumer::Consumer as _;
+use rdkafka::error::{KafkaError, KafkaResult};
 
 pub(crate) type Consumer = rdkafka::consumer::BaseConsumer<context::Context>;
 
@@ -23,6 +30,13 @@ pub(crate) fn broker_for(metadata: &rdkafka::metadata::Metadata) -> i32 {
     let leaders = partitions.map(|partition| partition.leader());
     let others = metadata.brokers().iter().map(|broker| broker.id());
     leaders.chain(others).find(|&id| id >= 0).unwrap_or(0)
+}
+
+/// What tells a topic from one made anew under the same name. 0 if the broker has no topic ids.
+pub(crate) fn log_id(consumer: &Consumer, topic: &str) -> KafkaResult<u32> {
+    let metadata = consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT)?;
+    let id = raw::topic_id(consumer, topic, broker_for(&metadata), REQUEST_TIMEOUT);
+    Ok(id.map_err(KafkaError::MetadataFetch)? as u32)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -1,0 +1,357 @@
+//! A record's JSON, checked once and indexed, with every value still in its own spelling.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use jiff::Timestamp;
+use jiter::{Jiter, JiterError, Peek};
+use smallvec::SmallVec;
+use weirline::{Failure, Record};
+
+use crate::timestamp::TimeRule;
+use crate::{DEEPEST_NESTING, Decimal, LARGEST_INPUT, TimeError};
+
+/// Up to this many names are compared in pairs, and more go into a set.
+const FEW_NAMES: usize = 24;
+
+/// The JSON types.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Kind {
+    Null,
+    Boolean,
+    Number,
+    String,
+    Array,
+    Object,
+}
+
+#[derive(Clone, Copy)]
+struct Span(u32, u32);
+
+impl Span {
+    fn range(self) -> Range<usize> {
+        self.0 as usize..self.1 as usize
+    }
+}
+
+/// A member of the outermost object, or of one that only objects lead to.
+#[derive(Clone, Copy)]
+struct Member {
+    /// Where the object that has it starts.
+    object: u32,
+    /// Inside its quotes.
+    name: Span,
+    name_is_escaped: bool,
+    value: Span,
+}
+
+/// Where things are in a text. The rules attach it to a record.
+#[derive(Clone)]
+pub(crate) struct Index {
+    root: Span,
+    members: SmallVec<[Member; 10]>,
+    /// What the rules made of the values that start at these places.
+    pub(crate) instants: SmallVec<[(usize, Timestamp); 1]>,
+}
+
+/// A record's JSON.
+#[derive(Clone)]
+pub struct Document<'a> {
+    text: &'a str,
+    pub(crate) index: Cow<'a, Index>,
+}
+
+/// One JSON value, in its own spelling.
+#[derive(Clone, Copy, Debug)]
+pub struct Value<'a> {
+    raw: &'a str,
+    pub(crate) start: usize,
+    instant: Option<Timestamp>,
+}
+
+fn malformed(why: impl Into<String>) -> Failure {
+    Failure::reject(why.into()).class("MalformedJson")
+}
+
+impl<'a> Document<'a> {
+    /// The record's JSON, as the rules parsed it if they did.
+    pub fn of(record: &'a Record) -> Result<Self, Failure> {
+        let bytes = record.json_bytes()?;
+        match (record.attachment(), str::from_utf8(bytes)) {
+            (Some(index), Ok(text)) => Ok(Self { text, index: Cow::Borrowed(index) }),
+            _ => Self::parse(bytes),
+        }
+    }
+
+    /// Rejects, as `MalformedJson`, what is not JSON, has a name twice in one object, or is past
+    /// the limits of size and nesting.
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, Failure> {
+        if bytes.len() > LARGEST_INPUT {
+            return Err(malformed(format!(
+                "the value is over the limit of {} MiB",
+                LARGEST_INPUT >> 20
+            )));
+        }
+        let text = str::from_utf8(bytes).map_err(|_| malformed("the value is not UTF-8 text"))?;
+        let mut scan = Scan { text, cursor: Jiter::new(bytes), members: SmallVec::new() };
+        let root = scan.cursor.peek().map_err(Stop::from).and_then(|first| scan.value(first, 0));
+        match root.and_then(|root| Ok(scan.cursor.finish().map(|()| root)?)) {
+            Ok(root) => Ok(Self {
+                text,
+                index: Cow::Owned(Index { root, members: scan.members, instants: SmallVec::new() }),
+            }),
+            Err(Stop::Syntax(error)) => Err(malformed(format!(
+                "the value is not JSON: {}",
+                error.description(&scan.cursor)
+            ))),
+            Err(Stop::Twice) => Err(malformed("an object has the same name twice")),
+            Err(Stop::TooDeep) => Err(malformed(format!(
+                "the value nests deeper than the limit of {DEEPEST_NESTING}"
+            ))),
+        }
+    }
+
+    /// The whole of it.
+    pub fn root(&self) -> Value<'a> {
+        self.value_at(self.index.root)
+    }
+
+    /// The field with this name, or else the one that its dots lead to, as in `address.city`.
+    pub fn get(&self, path: &str) -> Option<Value<'a>> {
+        self.find(self.index.root.0, path).map(|span| self.value_at(span))
+    }
+
+    /// As [`get`](Self::get), but a field that is missing or null is a rejection.
+    pub fn require(&self, path: &str) -> Result<Value<'a>, Failure> {
+        let found = self.get(path).filter(|value| value.kind() != Kind::Null);
+        found.ok_or_else(|| {
+            Failure::reject(format!("{path}: is required, and is missing or null"))
+                .class("MissingField")
+        })
+    }
+
+    fn find(&self, object: u32, path: &str) -> Option<Span> {
+        let member = |name: &str| {
+            let is_it = |member: &&Member| match member.name_is_escaped {
+                false => &self.text.as_bytes()[member.name.range()] == name.as_bytes(),
+                true => name_of(self.text, member) == name,
+            };
+            Some(
+                self.index
+                    .members
+                    .iter()
+                    .filter(|member| member.object == object)
+                    .find(is_it)?
+                    .value,
+            )
+        };
+        member(path).or_else(|| {
+            path.split_once('.').and_then(|(first, rest)| self.find(member(first)?.0, rest))
+        })
+    }
+
+    fn value_at(&self, span: Span) -> Value<'a> {
+        let start = span.0 as usize;
+        let instant =
+            self.index.instants.iter().find(|(at, _)| *at == start).map(|&(_, instant)| instant);
+        Value { raw: &self.text[span.range()], start, instant }
+    }
+
+    pub(crate) fn text(&self) -> &'a str {
+        self.text
+    }
+}
+
+impl<'a> Value<'a> {
+    /// Its JSON text.
+    pub fn raw(self) -> &'a str {
+        self.raw
+    }
+
+    /// Its JSON type.
+    pub fn kind(self) -> Kind {
+        match self.raw.as_bytes()[0] {
+            b'n' => Kind::Null,
+            b't' | b'f' => Kind::Boolean,
+            b'"' => Kind::String,
+            b'[' => Kind::Array,
+            b'{' => Kind::Object,
+            _ => Kind::Number,
+        }
+    }
+
+    /// A string's contents, or the JSON text of anything else.
+    pub fn text(self) -> Cow<'a, str> {
+        if self.kind() == Kind::String { unquoted(self.raw) } else { self.raw.into() }
+    }
+
+    /// A number, or a string that spells one.
+    pub fn decimal(self) -> Option<Decimal> {
+        Decimal::parse(&self.text())
+    }
+
+    /// A whole number in any spelling, such as `1e2` or `"1.00"`.
+    pub fn integer(self) -> Option<i128> {
+        self.raw.parse().ok().or_else(|| self.decimal()?.scaled(0))
+    }
+
+    /// A boolean, or a string that spells one.
+    pub fn boolean(self) -> Option<bool> {
+        self.text().parse().ok()
+    }
+
+    /// The instant that a rule made of it.
+    pub fn ruled_timestamp(self) -> Option<Timestamp> {
+        self.instant
+    }
+
+    /// The instant that a rule made of it, or else the one that it spells.
+    pub fn timestamp(self) -> Result<Timestamp, TimeError> {
+        self.instant.map_or_else(|| TimeRule::default().instant(&self.text()), Ok)
+    }
+
+    /// An array's items.
+    pub fn items(self) -> Option<Vec<Self>> {
+        let items: Vec<&serde_json::value::RawValue> = serde_json::from_str(self.raw).ok()?;
+        Some(
+            items
+                .into_iter()
+                .map(|item| Self { raw: item.get(), start: 0, instant: None })
+                .collect(),
+        )
+    }
+}
+
+/// `quoted` has been checked.
+fn unquoted(quoted: &str) -> Cow<'_, str> {
+    match quoted.contains('\\') {
+        false => quoted[1..quoted.len() - 1].into(),
+        true => {
+            Jiter::new(quoted.as_bytes()).next_str().expect("a checked string").to_owned().into()
+        }
+    }
+}
+
+fn name_of<'a>(text: &'a str, member: &Member) -> Cow<'a, str> {
+    match member.name_is_escaped {
+        false => text[member.name.range()].into(),
+        true => unquoted(&text[member.name.0 as usize - 1..=member.name.1 as usize]),
+    }
+}
+
+enum Stop {
+    Syntax(JiterError),
+    Twice,
+    TooDeep,
+}
+
+impl From<JiterError> for Stop {
+    fn from(error: JiterError) -> Self {
+        Self::Syntax(error)
+    }
+}
+
+struct Scan<'a> {
+    text: &'a str,
+    cursor: Jiter<'a>,
+    members: SmallVec<[Member; 10]>,
+}
+
+impl Scan<'_> {
+    fn value(&mut self, first: Peek, depth: usize) -> Result<Span, Stop> {
+        let start = self.cursor.current_index() as u32;
+        match first {
+            Peek::Array | Peek::Object if depth == DEEPEST_NESTING => return Err(Stop::TooDeep),
+            Peek::Object => self.object(start, depth + 1)?,
+            Peek::Array => {
+                let (kept, mut item) = (self.members.len(), self.cursor.known_array()?);
+                while let Some(first) = item {
+                    self.value(first, depth + 1)?;
+                    self.members.truncate(kept);
+                    item = self.cursor.array_step()?;
+                }
+            }
+            // Decoding, unlike skipping, finds half a surrogate pair.
+            Peek::String => drop(self.cursor.known_str()?),
+            _ => self.cursor.known_skip(first)?,
+        }
+        Ok(Span(start, self.cursor.current_index() as u32))
+    }
+
+    fn object(&mut self, object: u32, depth: usize) -> Result<(), Stop> {
+        let (first_member, mut from) = (self.members.len(), object as usize);
+        let mut name_length = self.cursor.known_object()?.map(str::len);
+        while let Some(length) = name_length {
+            // Only punctuation and white space lie around a name's quotes.
+            let around = &self.text.as_bytes()[from..self.cursor.current_index()];
+            let is_quote = |byte: &u8| *byte == b'"';
+            let (open, close) = around
+                .iter()
+                .position(is_quote)
+                .zip(around.iter().rposition(is_quote))
+                .expect("a name");
+            let name = Span((from + open + 1) as u32, (from + close) as u32);
+            let first = self.cursor.peek()?;
+            let value = self.value(first, depth)?;
+            self.members.push(Member {
+                object,
+                name,
+                name_is_escaped: close - open - 1 != length,
+                value,
+            });
+            from = value.1 as usize;
+            name_length = self.cursor.next_key()?.map(str::len);
+        }
+        let members = &self.members[first_member..];
+        let own = || members.iter().filter(|member| member.object == object);
+        let has_twins = if members.len() <= FEW_NAMES && own().all(|member| !member.name_is_escaped)
+        {
+            let name = |member: &Member| &self.text.as_bytes()[member.name.range()];
+            own()
+                .enumerate()
+                .any(|(at, member)| own().take(at).any(|earlier| name(earlier) == name(member)))
+        } else {
+            let mut seen = foldhash::HashSet::default();
+            !own().all(|member| seen.insert(name_of(self.text, member)))
+        };
+        if has_twins { Err(Stop::Twice) } else { Ok(()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fields_are_found_by_name_or_path_in_their_own_spelling() {
+        let text = r#" { "a.b" : 0.10, "a": {"b": 1, "c": {"d": "x\"y"}}, "\u00e9": [{"e": 1e400}, null] } "#;
+        let document = Document::parse(text.as_bytes()).unwrap();
+        let raw = |path| document.get(path).map(Value::raw);
+        assert_eq!(
+            [raw("a.b"), raw("é"), raw("é.e"), raw("d")],
+            [Some("0.10"), Some(r#"[{"e": 1e400}, null]"#), None, None]
+        );
+        assert_eq!(document.get("a.c.d").unwrap().text(), "x\"y");
+    }
+
+    #[test]
+    fn what_two_readers_could_read_differently_is_malformed() {
+        let many: String = (0..100).map(|n| format!(r#""n{n}":1,"#)).collect();
+        let deep = "[".repeat(DEEPEST_NESTING + 1) + &"]".repeat(DEEPEST_NESTING + 1);
+        let texts = [
+            r#"{"a":1,"a":2}"#,
+            r#"[{"a":1,"\u0061":2}]"#,
+            &format!(r#"{{{many}"n7":2}}"#),
+            r#""\ud800""#,
+            "{} {}",
+            "NaN",
+            "",
+            &deep,
+        ];
+        for bytes in texts.map(str::as_bytes).into_iter().chain([&b"\"\xff\""[..]]) {
+            assert_eq!(Document::parse(bytes).err().unwrap().class_name(), Some("MalformedJson"));
+        }
+        assert!(Document::parse(&deep.as_bytes()[1..deep.len() - 1]).is_ok());
+    }
+}

@@ -1,0 +1,42 @@
+//! Copies records to another Kafka topic, at least once.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use weirline::{Builder, Error, Forwarder};
+
+/// Copies records to a topic on the same cluster, keeping their keys, headers and key order.
+#[derive(Clone, Debug)]
+pub struct KafkaSink {
+    topic: String,
+}
+
+impl KafkaSink {
+    /// A concurrency that keeps the producer's batches full. Each key has one record in flight.
+    pub const CONCURRENCY: usize = 2000;
+
+    /// A sink into `topic`, which must exist.
+    pub fn new(topic: impl Into<String>) -> Self {
+        Self { topic: topic.into() }
+    }
+
+    /// Checks the topic. It blocks for a few seconds at most.
+    pub fn check(&self, engine: &Builder) -> Result<(), Error> {
+        Forwarder::new(engine, &self.topic)?.check()
+    }
+
+    /// Runs `engine` into this sink. The producer's own timeout replaces the engine's, as a broker
+    /// that does not answer is an outage.
+    pub async fn run(self, engine: Builder) -> Result<(), Error> {
+        let forwarder = Arc::new(Forwarder::new(&engine, self.topic)?);
+        let checking = forwarder.clone();
+        tokio::task::spawn_blocking(move || checking.check())
+            .await
+            .map_err(|error| Error::Sink(error.to_string()))??;
+        let forward = move |record| {
+            let forwarder = forwarder.clone();
+            async move { forwarder.forward(&record).await }
+        };
+        engine.timeout(Duration::MAX).run(forward).await
+    }
+}

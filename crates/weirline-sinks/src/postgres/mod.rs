@@ -1,0 +1,218 @@
+//! Lands records in a PostgreSQL table.
+
+mod binary;
+mod catalog;
+mod connection;
+mod ledger;
+mod write;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio_postgres::error::SqlState;
+use weirline::{Builder, Error, Failure, FailureKind, Record};
+
+use self::catalog::Target;
+use self::connection::{Connection, Server};
+pub use self::ledger::PostgresLedger;
+use crate::sql::{Delivery, SqlOptions};
+
+/// Deadlocks and serialisation failures in a row, after which the sink counts as overloaded.
+const CONFLICTS: u32 = 5;
+/// Batches that touch the same rows would deadlock again and again, at a second each. So after a
+/// conflict they take turns for this long, with those of other members too.
+const TURNS: Duration = Duration::from_secs(10);
+const CONFLICT: &str = "Conflict";
+
+/// Lands records in a PostgreSQL table, in batches that give the same result as their rows one by
+/// one. An outage, a failover or a missing grant makes records wait.
+pub struct PostgresSink {
+    server: Server,
+    options: SqlOptions,
+    idle: Mutex<Vec<Connection>>,
+    target: Mutex<Option<Arc<Target>>>,
+    conflict_at: Mutex<Option<Instant>>,
+}
+
+/// What a database error means: a bad record, a passing conflict, or a broken sink.
+fn classify(error: &tokio_postgres::Error, quotes: bool) -> Failure {
+    let Some(cause) = error.as_db_error() else {
+        let source = std::error::Error::source(error).map(|source| format!(": {source}"));
+        return Failure::unavailable(format!("PostgreSQL: {error}{}", source.unwrap_or_default()));
+    };
+    let code = cause.code().code();
+    // Bad data, a broken constraint, a trigger's refusal, or a value past a limit of the server's.
+    let is_the_record = ["22", "23", "44", "P0", "54"].contains(&&code[..2]) || code == "21000";
+    let message = match quotes || !is_the_record {
+        true => format!("PostgreSQL: {} ({code})", cause.message()),
+        false => format!("PostgreSQL: error {code} {}", cause.constraint().unwrap_or_default()),
+    };
+    match cause.code() {
+        _ if is_the_record => Failure::reject(message),
+        &SqlState::T_R_DEADLOCK_DETECTED | &SqlState::T_R_SERIALIZATION_FAILURE => {
+            Failure::unavailable(message).class(CONFLICT)
+        }
+        _ => Failure::unavailable(message),
+    }
+}
+
+/// For a statement that no record's contents can fail.
+fn broken(error: tokio_postgres::Error) -> Failure {
+    let failure = classify(&error, true);
+    if failure.kind() == FailureKind::Reject {
+        Failure::unavailable(failure.to_string())
+    } else {
+        failure
+    }
+}
+
+impl PostgresSink {
+    /// A concurrency, and so a number of connections, that suits most servers.
+    pub const CONCURRENCY: usize = 4;
+
+    /// Makes the sink, without connecting. `url` is as for `psql`.
+    pub fn new(url: &str, options: SqlOptions) -> Result<Self, Error> {
+        Ok(Self {
+            server: Server::parse(url).map_err(Error::Sink)?,
+            options,
+            idle: Mutex::default(),
+            target: Mutex::default(),
+            conflict_at: Mutex::default(),
+        })
+    }
+
+    /// The tables and grants that the sink needs, as SQL for a site that lets it create nothing.
+    pub fn setup_sql(&self) -> String {
+        let role = self.server.role();
+        let rights = catalog::rights(&self.options).join(", ");
+        let grant =
+            format!("GRANT {rights} ON {} TO {role};\n", catalog::quoted_name(&self.options.table));
+        match self.options.delivery {
+            Delivery::AtLeastOnce => grant,
+            Delivery::ExactlyOnce => format!(
+                "{}GRANT SELECT, INSERT, UPDATE, DELETE ON weirline_ledger, weirline_unapplied TO {role};\n{grant}",
+                crate::sql::ledger::CREATE
+            ),
+        }
+    }
+
+    /// Every problem with the server, the table, its columns and the grants. It changes nothing,
+    /// and blocks for a few seconds at most.
+    pub fn check(&self) -> Vec<String> {
+        let found = self.server.ask(async |client| catalog::problems(client, &self.options).await);
+        found.unwrap_or_else(|failure| vec![failure.to_string()])
+    }
+
+    /// Runs `engine` into this sink.
+    pub async fn run(self, mut engine: Builder) -> Result<(), Error> {
+        if self.options.delivery == Delivery::ExactlyOnce {
+            engine = ledger::attach(engine, self.server.clone());
+        }
+        let (sink, handle) = (Arc::new(self), engine.handle());
+        let write = move |records: Vec<Record>| {
+            let (sink, handle) = (sink.clone(), handle.clone());
+            async move {
+                let late = |_| {
+                    Failure::unavailable(format!(
+                        "PostgreSQL gave no answer in {:?}",
+                        sink.options.timeout
+                    ))
+                };
+                let written = tokio::time::timeout(sink.options.timeout, sink.write(&records))
+                    .await
+                    .map_err(late)??;
+                handle.count_skipped(records.len().saturating_sub(written) as u64);
+                Ok(())
+            }
+        };
+        engine.timeout(Duration::MAX).run_batch(write).await
+    }
+
+    /// Gives how many records changed the table. A connection is used again only if its
+    /// transaction is known to have ended.
+    async fn write(&self, records: &[Record]) -> Result<usize, Failure> {
+        let idle = std::iter::from_fn(|| self.idle.lock().pop())
+            .find(|connection| !connection.client.is_closed());
+        let connection = match idle {
+            Some(connection) => connection,
+            None => self.server.connect(self.options.timeout).await?,
+        };
+        let mut conflicts = 0;
+        loop {
+            let written = self.transact(&connection, records).await;
+            if let Err(failure) = &written {
+                let is_conflict = failure.class_name() == Some(CONFLICT);
+                if failure.kind() != FailureKind::Reject && !is_conflict {
+                    return written;
+                }
+                connection.client.batch_execute("ROLLBACK").await.map_err(broken)?;
+                if is_conflict && conflicts < CONFLICTS {
+                    conflicts += 1;
+                    *self.conflict_at.lock() = Some(Instant::now());
+                    tokio::time::sleep(Duration::from_millis(fastrand::u64(..10 << conflicts)))
+                        .await;
+                    continue;
+                }
+            }
+            self.idle.lock().push(connection);
+            return written;
+        }
+    }
+
+    async fn transact(
+        &self,
+        connection: &Connection,
+        records: &[Record],
+    ) -> Result<usize, Failure> {
+        let client = &connection.client;
+        let target = self.begin(client).await?;
+        let is_new = match self.options.delivery {
+            Delivery::ExactlyOnce => ledger::claim(client, records).await?,
+            Delivery::AtLeastOnce => vec![true; records.len()],
+        };
+        let changes = target.table.changes(records, &is_new)?;
+        let failed = |error| classify(&error, self.options.quote_errors);
+        let written = write::apply(client, &target, &changes).await.map_err(failed)?;
+        client.batch_execute("COMMIT").await.map_err(failed)?;
+        Ok(written)
+    }
+
+    /// Begins a transaction in which the table cannot change, and gives the table as it is. Binary
+    /// data for a column whose type has changed could be stored as another value.
+    async fn begin(&self, client: &tokio_postgres::Client) -> Result<Arc<Target>, Failure> {
+        let known = self.target.lock().clone();
+        if known.is_none() && self.options.delivery == Delivery::ExactlyOnce {
+            ledger::create(client).await?;
+        }
+        let name = match &known {
+            Some(known) => known.table.name.clone(),
+            None => catalog::find(client, &self.options.table).await?,
+        };
+        let takes_turns = self.conflict_at.lock().is_some_and(|at| at.elapsed() < TURNS);
+        let lock =
+            if takes_turns { "pg_advisory_xact_lock" } else { "pg_advisory_xact_lock_shared" };
+        let key = crc32fast::hash(name.as_bytes()) >> 1;
+        let begin = format!(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT {lock}(hashtext('weirline'), {key}); \
+             LOCK TABLE ONLY {name} IN ROW EXCLUSIVE MODE"
+        );
+        let (_, shape) =
+            tokio::try_join!(client.batch_execute(&begin), catalog::shape(client, &name))
+                .map_err(broken)?;
+        if let Some(known) = known.as_ref().filter(|known| known.shape == shape) {
+            return Ok(known.clone());
+        }
+        let target = Arc::new(
+            catalog::describe(
+                client,
+                name,
+                &self.options,
+                known.as_ref().map(|known| &known.table),
+            )
+            .await?,
+        );
+        *self.target.lock() = Some(target.clone());
+        Ok(target)
+    }
+}

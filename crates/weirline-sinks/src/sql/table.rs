@@ -1,0 +1,280 @@
+//! A table's columns, how a record fills them, and the statements that write them.
+
+use weirline::{Failure, Record};
+use weirline_rules::{Document, Kind};
+
+use super::cell::{Cell, Input, Type};
+use super::{Mode, OnConflict, SqlOptions, quoted};
+
+/// A column that can be written, as the database describes it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Column {
+    pub(crate) name: String,
+    pub(crate) kind: Type,
+    pub(crate) has_default: bool,
+    /// Its default comes from a sequence.
+    pub(crate) is_serial: bool,
+    pub(crate) is_key: bool,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) enum Source {
+    Field(String),
+    Topic,
+    Partition,
+    Offset,
+    Key,
+    Value,
+    Timestamp,
+}
+
+impl Source {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        Ok(match text {
+            "$topic" => Self::Topic,
+            "$partition" => Self::Partition,
+            "$offset" => Self::Offset,
+            "$key" => Self::Key,
+            "$value" => Self::Value,
+            "$timestamp" => Self::Timestamp,
+            _ if text.starts_with('$') => {
+                return Err(format!(
+                    "{text:?} is not one of $topic, $partition, $offset, $key, $value and $timestamp"
+                ));
+            }
+            path => Self::Field(path.into()),
+        })
+    }
+}
+
+pub(crate) enum Change<'a> {
+    /// A cell for each column.
+    Write(Vec<Cell<'a>>),
+    /// A cell for each column of the primary key.
+    Delete(Vec<Cell<'a>>),
+}
+
+pub(crate) struct Table {
+    /// Quoted.
+    pub(crate) name: String,
+    pub(crate) columns: Vec<Column>,
+    sources: Vec<Source>,
+    options: SqlOptions,
+}
+
+impl Table {
+    /// `earlier` is the table as this run last saw it.
+    pub(crate) fn new(
+        name: String,
+        columns: Vec<Column>,
+        options: &SqlOptions,
+        earlier: Option<&Self>,
+    ) -> Result<Self, Failure> {
+        let has = |name: &&String| columns.iter().any(|column| column.name == **name);
+        let mut problems = Vec::from_iter(options.problems().into_iter().map(|(_, why)| why));
+        let missing = options.columns.keys().chain(&options.version).filter(|name| !has(name));
+        problems.extend(
+            missing
+                .map(|column| format!("it has no column {} that can be written", quoted(column))),
+        );
+        // Its field would be left out from now on, without a word.
+        let gone = earlier
+            .iter()
+            .flat_map(|table| &table.columns)
+            .map(|column| &column.name)
+            .filter(|name| !has(name));
+        problems.extend(gone.map(|column| {
+            format!(
+                "its column {} is gone; bring it back, or restart to go on without it",
+                quoted(column)
+            )
+        }));
+        if options.mode == Mode::Upsert && !columns.iter().any(|column| column.is_key) {
+            problems.push("an upsert needs a primary key, and it has none".into());
+        }
+        if !problems.is_empty() {
+            return Err(Failure::unavailable(format!("table {name}: {}", problems.join("; "))));
+        }
+        let source = |column: &Column| match options.columns.get(&column.name) {
+            Some(source) => Source::parse(source).expect("it was checked"),
+            None => Source::Field(column.name.clone()),
+        };
+        Ok(Self {
+            name,
+            sources: columns.iter().map(source).collect(),
+            columns,
+            options: options.clone(),
+        })
+    }
+
+    pub(crate) fn keys(&self) -> impl Iterator<Item = (usize, &Column)> {
+        self.columns.iter().enumerate().filter(|(_, column)| column.is_key)
+    }
+
+    /// What the chosen records do to the table. A failure names every record that does not fit.
+    pub(crate) fn changes<'a>(
+        &self,
+        records: &'a [Record],
+        chosen: &[bool],
+    ) -> Result<Vec<Change<'a>>, Failure> {
+        let (mut changes, mut misfits, mut first) =
+            (Vec::with_capacity(records.len()), Vec::new(), None);
+        for (position, record) in
+            records.iter().enumerate().filter(|(position, _)| chosen[*position])
+        {
+            let change = match (record.value(), self.options.mode) {
+                (None, Mode::Insert) => continue,
+                (None, Mode::Upsert) => self.key_of(record).map(Change::Delete),
+                (Some(_), _) => self.row_of(record).map(Change::Write),
+            };
+            match change {
+                Ok(change) => changes.push(change),
+                Err(failure) => {
+                    first.get_or_insert(failure);
+                    misfits.push(position);
+                }
+            }
+        }
+        first.map_or(Ok(changes), |failure| Err(failure.blame(misfits)))
+    }
+
+    fn row_of<'a>(&self, record: &'a Record) -> Result<Vec<Cell<'a>>, Failure> {
+        let keeps_value = self.sources.contains(&Source::Value);
+        let needs_fields = || {
+            self.sources
+                .iter()
+                .zip(&self.columns)
+                .any(|(source, column)| matches!(source, Source::Field(_)) && !column.has_default)
+        };
+        let document = match Document::of(record) {
+            Err(_) if keeps_value && !needs_fields() => None,
+            parsed => Some(parsed?),
+        };
+        let (mut cells, mut has_content) = (Vec::with_capacity(self.columns.len()), keeps_value);
+        for (column, source) in self.columns.iter().zip(&self.sources) {
+            let input = match source {
+                Source::Field(path) => document
+                    .as_ref()
+                    .and_then(|json| json.get(path))
+                    .map(Input::Json)
+                    .inspect(|_| has_content = true),
+                Source::Topic => Some(Input::Raw(record.topic().as_bytes())),
+                Source::Partition => Some(Input::Number(record.partition().into())),
+                Source::Offset => Some(Input::Number(record.offset())),
+                Source::Key => record.key().map(Input::Raw),
+                Source::Value if matches!(column.kind, Type::Json { .. } | Type::NumberishJson) => {
+                    Some(Input::Raw(record.json_bytes()?))
+                }
+                Source::Value => record.value().map(Input::Raw),
+                Source::Timestamp => record.timestamp().map(Input::Milliseconds),
+            };
+            let cell = match input {
+                Some(input) => {
+                    column.kind.fit(input).map_err(|misfit| misfit.in_column(&column.name))?
+                }
+                None if column.has_default => Cell::Default,
+                None => Cell::Null,
+            };
+            let is_needed = self.options.mode == Mode::Upsert
+                && (self.options.version.as_ref() == Some(&column.name)
+                    || (column.is_key && !column.has_default));
+            if is_needed && matches!(cell, Cell::Null | Cell::Default) {
+                return Err(Failure::reject(format!(
+                    "{}: an upsert needs it, and it is missing or null",
+                    column.name
+                ))
+                .class("MissingField"));
+            }
+            cells.push(cell);
+        }
+        if !has_content && self.sources.iter().any(|source| matches!(source, Source::Field(_))) {
+            return Err(Failure::reject(format!(
+                "no field of the record has a column in {}",
+                self.name
+            ))
+            .class("MissingField"));
+        }
+        Ok(cells)
+    }
+
+    /// The Kafka key is a JSON object with the key's fields, or the value of a key of one column.
+    fn key_of<'a>(&self, record: &'a Record) -> Result<Vec<Cell<'a>>, Failure> {
+        let unusable =
+            || Failure::reject("a tombstone's key must give the primary key").class("MissingField");
+        let key = record.key().ok_or_else(unusable)?;
+        let json = Document::parse(key).ok();
+        let cell = |(at, column): (usize, &Column)| {
+            let input =
+                match (&self.sources[at], json.as_ref().map(|json| (json, json.root().kind()))) {
+                    (Source::Key, _) => Input::Raw(key),
+                    (Source::Field(path), Some((json, Kind::Object))) => {
+                        Input::Json(json.get(path).ok_or_else(unusable)?)
+                    }
+                    (Source::Topic, _) => Input::Raw(record.topic().as_bytes()),
+                    (Source::Field(_), _) if self.keys().count() > 1 => return Err(unusable()),
+                    (Source::Field(_), Some((json, Kind::String))) => Input::Json(json.root()),
+                    (Source::Field(_), _) => Input::Raw(key),
+                    _ => return Err(unusable()),
+                };
+            column.kind.fit(input).map_err(|misfit| misfit.in_column(&column.name))
+        };
+        self.keys().map(cell).collect()
+    }
+
+    /// Whether a plain insert of every row does all that the options ask.
+    pub(crate) fn only_appends(&self) -> bool {
+        (self.options.mode, self.options.on_conflict) == (Mode::Insert, OnConflict::Reject)
+    }
+
+    pub(crate) fn upserts(&self) -> bool {
+        self.options.mode == Mode::Upsert
+    }
+
+    pub(crate) fn names<'a>(columns: impl Iterator<Item = &'a Column>) -> String {
+        columns.map(|column| quoted(&column.name)).collect::<Vec<_>>().join(", ")
+    }
+
+    /// `values` is the rest of a `VALUES` clause for `columns`.
+    pub(crate) fn insert<'a>(
+        &self,
+        columns: impl Iterator<Item = &'a Column>,
+        values: &str,
+    ) -> String {
+        let insert = format!(
+            "INSERT INTO {} AS stored ({}) VALUES {values}",
+            self.name,
+            Self::names(columns)
+        );
+        let replaced = self.columns.iter().filter(|column| !column.is_key && !column.is_serial);
+        let assignments: Vec<_> =
+            replaced.map(|column| format!("{0} = excluded.{0}", quoted(&column.name))).collect();
+        if self.only_appends() {
+            return insert;
+        }
+        let keys = Self::names(self.keys().map(|(_, column)| column));
+        if !self.upserts() {
+            return format!(
+                "{insert} ON CONFLICT {} DO NOTHING",
+                if keys.is_empty() { keys } else { format!("({keys})") }
+            );
+        } else if assignments.is_empty() {
+            return format!("{insert} ON CONFLICT ({keys}) DO NOTHING");
+        }
+        let guard = |version: &String| {
+            format!(" WHERE stored.{0} IS NULL OR stored.{0} <= excluded.{0}", quoted(version))
+        };
+        let guard = self.options.version.as_ref().map(guard).unwrap_or_default();
+        format!("{insert} ON CONFLICT ({keys}) DO UPDATE SET {}{guard}", assignments.join(", "))
+    }
+
+    pub(crate) fn delete(&self) -> String {
+        let is_equal = |((_, column), number): ((_, &Column), usize)| {
+            format!("{} = ${number}", quoted(&column.name))
+        };
+        format!(
+            "DELETE FROM {} WHERE {}",
+            self.name,
+            self.keys().zip(1..).map(is_equal).collect::<Vec<_>>().join(" AND ")
+        )
+    }
+}

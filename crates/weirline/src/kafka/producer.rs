@@ -1,0 +1,73 @@
+//! A producer that tells a record which can never be stored from a broker that is not storing.
+
+use std::time::Duration;
+
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::producer::{FutureProducer, FutureRecord, Producer as _};
+use tokio::sync::RwLock;
+
+use super::context::Context;
+use super::properties;
+use crate::Error;
+use crate::settings::Settings;
+
+/// The client copies each record, so this bounds what is held twice.
+const MOST_IN_FLIGHT: u32 = 8192;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum SendError {
+    #[error("the record is larger than the topic allows")]
+    TooLarge,
+    #[error("the topic does not accept the record: {0}")]
+    Invalid(KafkaError),
+    #[error("{0}")]
+    Refused(KafkaError),
+    #[error("the Kafka producer has failed for good: {0}")]
+    Fatal(String),
+}
+
+pub(crate) struct Producer {
+    client: FutureProducer<Context>,
+    /// Shared by records in flight. One that must travel alone takes it for itself.
+    road: RwLock<()>,
+}
+
+impl Producer {
+    pub(crate) fn new(settings: &Settings) -> Result<Self, Error> {
+        let client = properties::producer(settings).create_with_context(Context::default());
+        let client =
+            client.map_err(|error| Error::Kafka(format!("the producer cannot start: {error}")))?;
+        Ok(Self { client, road: RwLock::with_max_readers((), MOST_IN_FLIGHT) })
+    }
+
+    /// Waits for the broker's acknowledgement.
+    pub(crate) async fn send<'a>(
+        &self,
+        record: impl Fn() -> FutureRecord<'a, [u8], [u8]>,
+    ) -> Result<(), SendError> {
+        let with_others = self.road.read().await;
+        let sent = self.send_once(record()).await;
+        drop(with_others);
+        match sent {
+            // The broker refuses whole batches, so a neighbour may have been the cause.
+            Err(SendError::TooLarge | SendError::Invalid(_)) => {
+                let _alone = self.road.write().await;
+                self.send_once(record()).await
+            }
+            sent => sent,
+        }
+    }
+
+    async fn send_once(&self, record: FutureRecord<'_, [u8], [u8]>) -> Result<(), SendError> {
+        use RDKafkaErrorCode::{
+            InvalidRecord, InvalidTimestamp, MessageBatchTooLarge, MessageSizeTooLarge,
+        };
+        let Err((error, _)) = self.client.send(record, Duration::ZERO).await else { return Ok(()) };
+        Err(match (self.client.client().fatal_error(), error.rdkafka_error_code()) {
+            (Some((_, why)), _) => SendError::Fatal(why),
+            (_, Some(MessageSizeTooLarge | MessageBatchTooLarge)) => SendError::TooLarge,
+            (_, Some(InvalidRecord | InvalidTimestamp)) => SendError::Invalid(error),
+            _ => SendError::Refused(error),
+        })
+    }
+}
