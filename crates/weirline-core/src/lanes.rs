@@ -9,10 +9,17 @@ use crate::window::Slot;
 
 pub(crate) type LaneId = std::num::NonZeroU64;
 
+/// Most lanes have none or one, which costs no allocation and keeps the map small.
+#[derive(Default)]
+struct Followers {
+    next: Option<Slot>,
+    #[expect(clippy::box_collection, reason = "a quarter of the size")]
+    rest: Option<Box<VecDeque<Slot>>>,
+}
+
 struct Lane {
     head: Slot,
-    #[expect(clippy::box_collection, reason = "most lanes have none, and the map stays small")]
-    followers: Option<Box<VecDeque<Slot>>>,
+    followers: Followers,
 }
 
 #[derive(Default)]
@@ -32,14 +39,18 @@ impl Lanes {
         };
         match self.lanes.entry(lane) {
             Entry::Vacant(vacant) => {
-                vacant.insert(Lane { head: slot, followers: None });
+                vacant.insert(Lane { head: slot, followers: Followers::default() });
                 None
             }
             Entry::Occupied(occupied) => {
                 let lane = occupied.into_mut();
-                let followers = lane.followers.get_or_insert_default();
-                let ahead = *followers.back().unwrap_or(&lane.head);
-                followers.push_back(slot);
+                let Some(next) = lane.followers.next else {
+                    lane.followers.next = Some(slot);
+                    return Some(lane.head);
+                };
+                let rest = lane.followers.rest.get_or_insert_default();
+                let ahead = *rest.back().unwrap_or(&next);
+                rest.push_back(slot);
                 Some(ahead)
             }
         }
@@ -55,8 +66,8 @@ impl Lanes {
         let Entry::Occupied(mut occupied) = self.lanes.entry(lane) else {
             unreachable!("a record left a lane that it had not joined");
         };
-        let next =
-            occupied.get_mut().followers.as_mut().and_then(|followers| followers.pop_front());
+        let Followers { next, rest } = &mut occupied.get_mut().followers;
+        let next = std::mem::replace(next, rest.as_mut().and_then(|rest| rest.pop_front()));
         match next {
             Some(next) => occupied.get_mut().head = next,
             None => drop(occupied.remove()),
@@ -69,7 +80,10 @@ impl Lanes {
     }
 
     pub(crate) fn followers(&self, lane: Option<LaneId>) -> impl Iterator<Item = Slot> {
-        lane.and_then(|lane| self.lanes[&lane].followers.as_deref()).into_iter().flatten().copied()
+        lane.into_iter().flat_map(|lane| {
+            let Followers { next, rest } = &self.lanes[&lane].followers;
+            next.iter().chain(rest.iter().flat_map(|rest| rest.iter())).copied()
+        })
     }
 
     /// How many records are free of order constraints.

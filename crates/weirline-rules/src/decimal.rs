@@ -21,6 +21,7 @@ pub struct Decimal {
 
 impl Decimal {
     /// Reads an optional sign, digits with an optional point, and an optional exponent.
+    #[inline]
     pub fn parse(text: &str) -> Option<Self> {
         let (negative, text) = match text.as_bytes() {
             [b'-', rest @ ..] => (true, rest),

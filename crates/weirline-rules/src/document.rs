@@ -11,7 +11,7 @@ use weirline::{Failure, Record};
 use crate::timestamp::TimeRule;
 use crate::{DEEPEST_NESTING, Decimal, LARGEST_INPUT, TimeError};
 
-/// Up to this many names are compared in pairs, and more go into a set.
+/// Up to this many names have their tags compared in pairs, which mostly settles it.
 const FEW_NAMES: usize = 24;
 
 /// The JSON types.
@@ -42,8 +42,17 @@ struct Member {
     object: u32,
     /// Inside its quotes.
     name: Span,
-    name_is_escaped: bool,
+    /// Of the name with its escapes undone.
+    tag: u32,
     value: Span,
+}
+
+/// Differs for most names, so that few have to be compared.
+fn tag_of(name: &str) -> u32 {
+    let ends = name.as_bytes().first().zip(name.as_bytes().last());
+    ends.map_or(0, |(&first, &last)| {
+        u32::from_le_bytes([name.len() as u8, (name.len() >> 8) as u8, first, last])
+    })
 }
 
 /// Where things are in a text. The rules attach it to a record.
@@ -118,11 +127,13 @@ impl<'a> Document<'a> {
     }
 
     /// The field with this name, or else the one that its dots lead to, as in `address.city`.
+    #[inline]
     pub fn get(&self, path: &str) -> Option<Value<'a>> {
         self.find(self.index.root.0, path).map(|span| self.value_at(span))
     }
 
     /// As [`get`](Self::get), but a field that is missing or null is a rejection.
+    #[inline]
     pub fn require(&self, path: &str) -> Result<Value<'a>, Failure> {
         let found = self.get(path).filter(|value| value.kind() != Kind::Null);
         found.ok_or_else(|| {
@@ -133,24 +144,18 @@ impl<'a> Document<'a> {
 
     fn find(&self, object: u32, path: &str) -> Option<Span> {
         let member = |name: &str| {
-            let is_it = |member: &&Member| match member.name_is_escaped {
-                false => &self.text.as_bytes()[member.name.range()] == name.as_bytes(),
-                true => name_of(self.text, member) == name,
+            let tag = tag_of(name);
+            let is_it = |member: &&Member| {
+                (member.tag, member.object) == (tag, object) && is_named(self.text, member, name)
             };
-            Some(
-                self.index
-                    .members
-                    .iter()
-                    .filter(|member| member.object == object)
-                    .find(is_it)?
-                    .value,
-            )
+            Some(self.index.members.iter().find(is_it)?.value)
         };
         member(path).or_else(|| {
             path.split_once('.').and_then(|(first, rest)| self.find(member(first)?.0, rest))
         })
     }
 
+    #[inline]
     fn value_at(&self, span: Span) -> Value<'a> {
         let start = span.0 as usize;
         let instant =
@@ -165,11 +170,13 @@ impl<'a> Document<'a> {
 
 impl<'a> Value<'a> {
     /// Its JSON text.
+    #[inline]
     pub fn raw(self) -> &'a str {
         self.raw
     }
 
     /// Its JSON type.
+    #[inline]
     pub fn kind(self) -> Kind {
         match self.raw.as_bytes()[0] {
             b'n' => Kind::Null,
@@ -182,6 +189,7 @@ impl<'a> Value<'a> {
     }
 
     /// A string's contents, or the JSON text of anything else.
+    #[inline]
     pub fn text(self) -> Cow<'a, str> {
         if self.kind() == Kind::String { unquoted(self.raw) } else { self.raw.into() }
     }
@@ -192,6 +200,7 @@ impl<'a> Value<'a> {
     }
 
     /// A whole number in any spelling, such as `1e2` or `"1.00"`.
+    #[inline]
     pub fn integer(self) -> Option<i128> {
         self.raw.parse().ok().or_else(|| self.decimal()?.scaled(0))
     }
@@ -202,6 +211,7 @@ impl<'a> Value<'a> {
     }
 
     /// The instant that a rule made of it.
+    #[inline]
     pub fn ruled_timestamp(self) -> Option<Timestamp> {
         self.instant
     }
@@ -225,7 +235,7 @@ impl<'a> Value<'a> {
 
 /// `quoted` has been checked.
 fn unquoted(quoted: &str) -> Cow<'_, str> {
-    match quoted.contains('\\') {
+    match quoted.as_bytes().contains(&b'\\') {
         false => quoted[1..quoted.len() - 1].into(),
         true => {
             Jiter::new(quoted.as_bytes()).next_str().expect("a checked string").to_owned().into()
@@ -234,9 +244,16 @@ fn unquoted(quoted: &str) -> Cow<'_, str> {
 }
 
 fn name_of<'a>(text: &'a str, member: &Member) -> Cow<'a, str> {
-    match member.name_is_escaped {
-        false => text[member.name.range()].into(),
-        true => unquoted(&text[member.name.0 as usize - 1..=member.name.1 as usize]),
+    unquoted(&text[member.name.0 as usize - 1..=member.name.1 as usize])
+}
+
+fn is_named(text: &str, member: &Member, name: &str) -> bool {
+    // Undoing an escape always makes a name shorter.
+    let written = &text.as_bytes()[member.name.range()];
+    if written.len() == name.len() {
+        written.iter().zip(name.bytes()).all(|(&a, b)| a == b && a != b'\\')
+    } else {
+        name_of(text, member) == name
     }
 }
 
@@ -281,8 +298,8 @@ impl Scan<'_> {
 
     fn object(&mut self, object: u32, depth: usize) -> Result<(), Stop> {
         let (first_member, mut from) = (self.members.len(), object as usize);
-        let mut name_length = self.cursor.known_object()?.map(str::len);
-        while let Some(length) = name_length {
+        let mut next_tag = self.cursor.known_object()?.map(tag_of);
+        while let Some(tag) = next_tag {
             // Only punctuation and white space lie around a name's quotes.
             let around = &self.text.as_bytes()[from..self.cursor.current_index()];
             let is_quote = |byte: &u8| *byte == b'"';
@@ -294,27 +311,20 @@ impl Scan<'_> {
             let name = Span((from + open + 1) as u32, (from + close) as u32);
             let first = self.cursor.peek()?;
             let value = self.value(first, depth)?;
-            self.members.push(Member {
-                object,
-                name,
-                name_is_escaped: close - open - 1 != length,
-                value,
-            });
+            self.members.push(Member { object, name, tag, value });
             from = value.1 as usize;
-            name_length = self.cursor.next_key()?.map(str::len);
+            next_tag = self.cursor.next_key()?.map(tag_of);
         }
         let members = &self.members[first_member..];
         let own = || members.iter().filter(|member| member.object == object);
-        let has_twins = if members.len() <= FEW_NAMES && own().all(|member| !member.name_is_escaped)
-        {
-            let name = |member: &Member| &self.text.as_bytes()[member.name.range()];
-            own()
-                .enumerate()
-                .any(|(at, member)| own().take(at).any(|earlier| name(earlier) == name(member)))
-        } else {
-            let mut seen = foldhash::HashSet::default();
-            !own().all(|member| seen.insert(name_of(self.text, member)))
+        let shares_tag = |(at, member): (usize, &Member)| {
+            members[..at].iter().any(|earlier| earlier.tag == member.tag)
         };
+        let has_twins = (members.len() > FEW_NAMES || members.iter().enumerate().any(shares_tag))
+            && {
+                let mut seen = foldhash::HashSet::default();
+                !own().all(|member| seen.insert(name_of(self.text, member)))
+            };
         if has_twins { Err(Stop::Twice) } else { Ok(()) }
     }
 }

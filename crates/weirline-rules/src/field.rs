@@ -130,10 +130,12 @@ pub(crate) struct Field {
 }
 
 pub(crate) fn is_among(value: Value<'_>, literals: &[Literal], as_number: bool) -> bool {
-    let (text, number) = (value.text(), as_number.then(|| value.decimal()).flatten());
-    literals.iter().any(|Literal(literal)| {
-        *literal == text || (number.is_some() && Decimal::parse(literal) == number)
-    })
+    let text = value.text();
+    let equals = |number| {
+        literals.iter().any(|literal| Decimal::parse(&literal.0).as_ref() == Some(&number))
+    };
+    literals.iter().any(|literal| literal.0 == text)
+        || (as_number && value.decimal().is_some_and(equals))
 }
 
 impl Field {

@@ -51,13 +51,7 @@ impl SqliteLedger {
         transaction: &Transaction<'_>,
         records: &[Record],
     ) -> Result<Vec<Record>, Failure> {
-        let is_new = claim(transaction, records)?;
-        Ok(records
-            .iter()
-            .zip(is_new)
-            .filter(|(_, is_new)| *is_new)
-            .map(|(record, _)| record.clone())
-            .collect())
+        Ok(ledger::only_new(records, &claim(transaction, records)?))
     }
 
     /// Rejects the record for a broken constraint, and makes it wait for anything else.

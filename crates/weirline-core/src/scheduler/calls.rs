@@ -170,8 +170,12 @@ impl<C: Chunk> Scheduler<C> {
     fn call_succeeded(&mut self, place: usize, skipped: usize, now: Time) {
         let call = &self.calls.places[place];
         let partition = &mut self.partitions[call.partition.index];
-        for &slot in &call.slots {
-            partition.records.settle(slot);
+        for some in call.slots.chunks(64) {
+            // As in `warm`: a batch's lanes have left the cache while it ran.
+            if some.len() > 1 {
+                some.iter().for_each(|&slot| _ = black_box(partition.records.is_head(slot)));
+            }
+            some.iter().for_each(|&slot| partition.records.settle(slot));
         }
         partition.records.shrink(self.spare_slots);
         let applied = (call.slots.len() - skipped) as u64;

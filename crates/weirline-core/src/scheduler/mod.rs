@@ -21,7 +21,7 @@ use crate::turns::{Seat, Turns};
 use crate::{Checkpoint, Chunk, Fault, Policy, Time};
 
 /// Over all partitions.
-const SPARE_SLOTS: usize = 16_384;
+const SPARE_SLOTS: usize = 100_000;
 
 /// One assignment of a partition. Events that carry the id of an ended assignment are dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -48,13 +48,7 @@ impl PostgresLedger {
         records: &[Record],
     ) -> Result<Vec<Record>, Failure> {
         create(transaction.client()).await?;
-        let is_new = claim(transaction.client(), records).await?;
-        Ok(records
-            .iter()
-            .zip(is_new)
-            .filter(|(_, is_new)| *is_new)
-            .map(|(record, _)| record.clone())
-            .collect())
+        Ok(ledger::only_new(records, &claim(transaction.client(), records).await?))
     }
 
     /// Rejects the record for bad data or a broken constraint, and makes it wait for anything else.

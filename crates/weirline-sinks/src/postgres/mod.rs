@@ -43,7 +43,11 @@ fn classify(error: &tokio_postgres::Error, quotes: bool) -> Failure {
     };
     let code = cause.code().code();
     // Bad data, a broken constraint, a trigger's refusal, or a value past a limit of the server's.
-    let is_the_record = ["22", "23", "44", "P0", "54"].contains(&&code[..2]) || code == "21000";
+    let is_about_data = ["22", "23", "44", "P0", "54"].contains(&&code[..2]) || code == "21000";
+    // A sequence, or the server's transaction ids, running out is in those classes too.
+    let has_run_out =
+        code == "2200H" || cause.routine().is_some_and(|name| name.starts_with("GetNew"));
+    let is_the_record = is_about_data && !has_run_out;
     let message = match quotes || !is_the_record {
         true => format!("PostgreSQL: {} ({code})", cause.message()),
         false => format!("PostgreSQL: error {code} {}", cause.constraint().unwrap_or_default()),
@@ -171,9 +175,8 @@ impl PostgresSink {
             Delivery::ExactlyOnce => ledger::claim(client, records).await?,
             Delivery::AtLeastOnce => vec![true; records.len()],
         };
-        let changes = target.table.changes(records, &is_new)?;
         let failed = |error| classify(&error, self.options.quote_errors);
-        let written = write::apply(client, &target, &changes).await.map_err(failed)?;
+        let written = write::apply(client, &target, records, &is_new, failed).await?;
         client.batch_execute("COMMIT").await.map_err(failed)?;
         Ok(written)
     }

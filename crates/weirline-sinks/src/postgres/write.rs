@@ -7,6 +7,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use futures_util::SinkExt;
 use futures_util::future::try_join_all;
 use tokio_postgres::{Client, Error};
+use weirline::{Failure, Record};
 
 use super::binary::{Parameter, put_with_length};
 use super::catalog::Target;
@@ -14,7 +15,7 @@ use crate::sql::cell::Cell;
 use crate::sql::table::{Change, Table};
 
 const COPY_SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
-/// The server starts on one piece while the next is encoded.
+/// The client sends a piece at a time, and the server starts on the first.
 const COPY_PIECE: usize = 128 << 10;
 const MOST_PARAMETERS: usize = 8000;
 
@@ -24,59 +25,82 @@ fn is_given(cell: &Cell<'_>) -> bool {
     !matches!(cell, Cell::Default)
 }
 
-/// Gives how many of the changes were not skipped.
+/// Gives how many of the chosen records were not skipped.
 pub(super) async fn apply(
     client: &Client,
     target: &Target,
-    changes: &[Change<'_>],
-) -> Result<usize, Error> {
-    let (table, mut written) = (&target.table, 0);
-    for run in changes.chunk_by(|a, b| std::mem::discriminant(a) == std::mem::discriminant(b)) {
+    records: &[Record],
+    chosen: &[bool],
+    failed: impl Fn(Error) -> Failure,
+) -> Result<usize, Failure> {
+    let table = &target.table;
+    if target.takes_copy
+        && table.only_appends()
+        && let Some(rows) = CopyRows::encode(table, records, chosen)?
+    {
+        return rows.send(client, table).await.map_err(failed);
+    }
+    let mut written = 0;
+    for run in table
+        .changes(records, chosen)?
+        .chunk_by(|a, b| std::mem::discriminant(a) == std::mem::discriminant(b))
+    {
         let rows: Vec<Row<'_>> =
             run.iter().map(|(Change::Write(cells) | Change::Delete(cells))| &cells[..]).collect();
-        let is_uniform =
-            || rows.iter().all(|row| row.iter().map(is_given).eq(rows[0].iter().map(is_given)));
-        written += match run[0] {
-            Change::Delete(_) => delete(client, table, &rows).await?,
-            _ if target.takes_copy && table.only_appends() && is_uniform() => {
-                copy(client, table, &rows).await?
-            }
-            _ => insert(client, table, &rows).await?,
+        let outcome = match run[0] {
+            Change::Delete(_) => delete(client, table, &rows).await,
+            Change::Write(_) => insert(client, table, &rows).await,
         };
+        written += outcome.map_err(&failed)?;
     }
     Ok(written)
 }
 
-async fn copy(client: &Client, table: &Table, rows: &[Row<'_>]) -> Result<usize, Error> {
-    let given = || {
-        table
-            .columns
-            .iter()
-            .zip(rows[0])
-            .filter(|(_, cell)| is_given(cell))
-            .map(|(column, _)| column)
-    };
-    let statement =
-        format!("COPY {} ({}) FROM STDIN (FORMAT binary)", table.name, Table::names(given()));
-    let mut stream = pin!(client.copy_in::<_, Bytes>(&statement).await?);
-    let (mut piece, width) = (BytesMut::from(COPY_SIGNATURE), given().count() as i16);
-    for row in rows {
-        piece.put_i16(width);
-        for (column, cell) in table.columns.iter().zip(*row).filter(|(_, cell)| is_given(cell)) {
-            put_with_length(&column.kind, cell, &mut piece);
-        }
-        if piece.len() >= COPY_PIECE {
-            stream
-                .send(
+struct CopyRows {
+    /// Which columns the rows have.
+    given: Vec<bool>,
+    pieces: Vec<Bytes>,
+}
+
+impl CopyRows {
+    /// Nothing if there are no rows, or they differ in which columns take their defaults.
+    fn encode(table: &Table, records: &[Record], chosen: &[bool]) -> Result<Option<Self>, Failure> {
+        let (mut given, mut is_uniform) = (None::<Vec<bool>>, true);
+        let (mut pieces, mut piece) = (Vec::new(), BytesMut::from(COPY_SIGNATURE));
+        table.for_each_change(records, chosen, |(Change::Write(row) | Change::Delete(row))| {
+            let given = given.get_or_insert_with(|| row.iter().map(is_given).collect());
+            is_uniform &= row.iter().map(is_given).eq(given.iter().copied());
+            piece.put_i16(given.iter().filter(|&&is_given| is_given).count() as i16);
+            for (column, cell) in table.columns.iter().zip(&*row).filter(|(_, cell)| is_given(cell))
+            {
+                put_with_length(&column.kind, cell, &mut piece);
+            }
+            if piece.len() >= COPY_PIECE {
+                pieces.push(
                     std::mem::replace(&mut piece, BytesMut::with_capacity(COPY_PIECE + 1024))
                         .freeze(),
-                )
-                .await?;
-        }
+                );
+            }
+        })?;
+        piece.put_i16(-1);
+        pieces.push(piece.freeze());
+        Ok(given.filter(|_| is_uniform).map(|given| Self { given, pieces }))
     }
-    piece.put_i16(-1);
-    stream.send(piece.freeze()).await?;
-    Ok(stream.finish().await? as usize)
+
+    async fn send(self, client: &Client, table: &Table) -> Result<usize, Error> {
+        let columns = table
+            .columns
+            .iter()
+            .zip(self.given)
+            .filter_map(|(column, is_given)| is_given.then_some(column));
+        let statement =
+            format!("COPY {} ({}) FROM STDIN (FORMAT binary)", table.name, Table::names(columns));
+        let mut stream = pin!(client.copy_in(&statement).await?);
+        for piece in self.pieces {
+            stream.feed(piece).await?;
+        }
+        Ok(stream.finish().await? as usize)
+    }
 }
 
 async fn insert(client: &Client, table: &Table, mut rows: &[Row<'_>]) -> Result<usize, Error> {

@@ -150,7 +150,20 @@ fn keeps(nanoseconds: i32, places: u32) -> Result<(), Misfit> {
 }
 
 impl Type {
+    /// The commonest cases are decided in the caller, which saves copying the result.
+    #[inline(always)]
     pub(crate) fn fit<'a>(&self, input: Input<'a>) -> Result<Cell<'a>, Misfit> {
+        match (self, input) {
+            (Self::Text(None), Input::Json(value))
+                if value.kind() == Kind::String && value.ruled_timestamp().is_none() =>
+            {
+                Ok(Cell::Text(value.text()))
+            }
+            _ => self.fit_any(input),
+        }
+    }
+
+    fn fit_any<'a>(&self, input: Input<'a>) -> Result<Cell<'a>, Misfit> {
         if matches!(input, Input::Json(value) if value.kind() == Kind::Null) {
             return Ok(Cell::Null);
         }

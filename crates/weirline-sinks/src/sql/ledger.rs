@@ -90,6 +90,15 @@ pub(crate) fn position(
     }
 }
 
+pub(crate) fn only_new(records: &[Record], is_new: &[bool]) -> Vec<Record> {
+    records
+        .iter()
+        .zip(is_new)
+        .filter(|(_, is_new)| **is_new)
+        .map(|(record, _)| record.clone())
+        .collect()
+}
+
 /// A batch's claim on its partition's row.
 pub(crate) struct Claim<'a> {
     records: &'a [Record],
@@ -137,7 +146,8 @@ impl<'a> Claim<'a> {
         let (tenure, own_run) = (self.tenure, self.tenure.run as i64);
         if own_run == previous_run || (own_run == run && i64::from(tenure.owner) < owner) {
             return Err(Failure::unavailable(
-                "a later owner of the partition has written to the ledger",
+                "a later owner of the partition has written to the ledger; if this lasts, the group has an \
+                 outdated commit, so reset its offsets",
             ));
         }
         let mut statements = Vec::new();

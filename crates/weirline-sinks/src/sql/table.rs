@@ -59,6 +59,8 @@ pub(crate) struct Table {
     pub(crate) name: String,
     pub(crate) columns: Vec<Column>,
     sources: Vec<Source>,
+    /// A column takes the whole value.
+    keeps_value: bool,
     options: SqlOptions,
 }
 
@@ -99,12 +101,9 @@ impl Table {
             Some(source) => Source::parse(source).expect("it was checked"),
             None => Source::Field(column.name.clone()),
         };
-        Ok(Self {
-            name,
-            sources: columns.iter().map(source).collect(),
-            columns,
-            options: options.clone(),
-        })
+        let sources: Vec<_> = columns.iter().map(source).collect();
+        let keeps_value = sources.contains(&Source::Value);
+        Ok(Self { name, columns, sources, keeps_value, options: options.clone() })
     }
 
     pub(crate) fn keys(&self) -> impl Iterator<Item = (usize, &Column)> {
@@ -117,29 +116,50 @@ impl Table {
         records: &'a [Record],
         chosen: &[bool],
     ) -> Result<Vec<Change<'a>>, Failure> {
-        let (mut changes, mut misfits, mut first) =
-            (Vec::with_capacity(records.len()), Vec::new(), None);
+        let mut changes = Vec::with_capacity(records.len());
+        self.for_each_change(records, chosen, |change| {
+            changes.push(std::mem::replace(change, Change::Write(Vec::new())))
+        })?;
+        Ok(changes)
+    }
+
+    /// The same, one at a time, reusing a row's memory unless `visit` takes it.
+    pub(crate) fn for_each_change<'a>(
+        &self,
+        records: &'a [Record],
+        chosen: &[bool],
+        mut visit: impl FnMut(&mut Change<'a>),
+    ) -> Result<(), Failure> {
+        let (mut change, mut misfits, mut first) = (Change::Write(Vec::new()), Vec::new(), None);
         for (position, record) in
             records.iter().enumerate().filter(|(position, _)| chosen[*position])
         {
-            let change = match (record.value(), self.options.mode) {
-                (None, Mode::Insert) => continue,
-                (None, Mode::Upsert) => self.key_of(record).map(Change::Delete),
-                (Some(_), _) => self.row_of(record).map(Change::Write),
+            let (Change::Write(mut cells) | Change::Delete(mut cells)) = change;
+            cells.clear();
+            let fitted;
+            (fitted, change) = match record.value() {
+                Some(_) => (self.fill_row(record, &mut cells), Change::Write(cells)),
+                None if self.upserts() => {
+                    (self.key_of(record).map(|key| cells = key), Change::Delete(cells))
+                }
+                None => {
+                    change = Change::Write(cells);
+                    continue;
+                }
             };
-            match change {
-                Ok(change) => changes.push(change),
+            match fitted {
+                Ok(()) => visit(&mut change),
                 Err(failure) => {
                     first.get_or_insert(failure);
                     misfits.push(position);
                 }
             }
         }
-        first.map_or(Ok(changes), |failure| Err(failure.blame(misfits)))
+        first.map_or(Ok(()), |failure| Err(failure.blame(misfits)))
     }
 
-    fn row_of<'a>(&self, record: &'a Record) -> Result<Vec<Cell<'a>>, Failure> {
-        let keeps_value = self.sources.contains(&Source::Value);
+    fn fill_row<'a>(&self, record: &'a Record, cells: &mut Vec<Cell<'a>>) -> Result<(), Failure> {
+        let keeps_value = self.keeps_value;
         let needs_fields = || {
             self.sources
                 .iter()
@@ -150,7 +170,8 @@ impl Table {
             Err(_) if keeps_value && !needs_fields() => None,
             parsed => Some(parsed?),
         };
-        let (mut cells, mut has_content) = (Vec::with_capacity(self.columns.len()), keeps_value);
+        let mut has_content = keeps_value;
+        cells.reserve_exact(self.columns.len());
         for (column, source) in self.columns.iter().zip(&self.sources) {
             let input = match source {
                 Source::Field(path) => document
@@ -194,7 +215,7 @@ impl Table {
             ))
             .class("MissingField"));
         }
-        Ok(cells)
+        Ok(())
     }
 
     /// The Kafka key is a JSON object with the key's fields, or the value of a key of one column.

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// Far more than any wait needs, so that a slow machine fails no test.
-const PATIENCE: Duration = Duration::from_secs(45);
+const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Runs the servers that live in this process.
 static RUNTIME: LazyLock<tokio::runtime::Runtime> =

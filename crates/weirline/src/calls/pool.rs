@@ -14,6 +14,7 @@ use weirline_core::{CallId, Cause, FailureKind, Fault, Policy, Scheduler, Time};
 
 use super::handler::Records;
 use crate::engine::mailbox::Held;
+use crate::settings::FOREVER;
 
 /// How long a cancelled call has to end, before its thread is taken to be blocked.
 const GRACE: Duration = Duration::from_millis(250);
@@ -189,7 +190,10 @@ impl Pool {
     }
 
     pub(crate) fn timeout_fault(policy: &Policy) -> Box<Fault> {
-        let message = format!("the call was cut off with no answer (timeout {:?})", policy.timeout);
+        let message = match policy.timeout {
+            FOREVER => "the call was cut off with no answer".into(),
+            timeout => format!("the call was cut off with no answer (timeout {timeout:?})"),
+        };
         Fault::new(FailureKind::Retry, Cause::Timeout, message).into()
     }
 
