@@ -170,6 +170,16 @@ impl Bench {
             // What tokio's timer overshoots by in plain tasks, at this concurrency.
             let trim_us = if concurrency > 1000 { 2000 } else { 1000 };
             let trim = if name == PEERS { String::new() } else { format!("--trim-us {trim_us}") };
+            if name != PEERS {
+                // As the peers' own warm-up does, this brings the topic into the page cache.
+                execute(
+                    "pass",
+                    &format!(
+                        "run weirline --brokers {brokers} --topic {} --count {count}",
+                        self.filled(count)?
+                    ),
+                )?;
+            }
             let mut result = on("run", &self.filled(count)?, &format!("{load} {trim}"))?;
             // A mean wait that came out short earns no credit.
             if let (Some(wait), Some(rate)) =

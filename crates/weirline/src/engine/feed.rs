@@ -141,7 +141,9 @@ impl Feed {
             next: self.next,
             leader_epoch: &mut self.leader_epoch,
         };
-        let outcome = messages.into_iter().try_for_each(|message| copy.take(&message));
+        let outcome = messages.iter().try_for_each(|message| copy.take(message));
+        // In one burst, as each free contends with the client's thread for its allocator's lock.
+        drop(messages);
         let Copy { writer, next, .. } = copy;
 
         if next > self.next {
