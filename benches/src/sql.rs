@@ -33,7 +33,7 @@ fn fresh_table(postgres: &Postgres) -> String {
     )
 }
 
-/// Timed from the log line of its assignment to the last transaction's commit.
+/// Timed from its first connection, which its first record causes, to its last commit.
 pub(crate) fn land(
     binary: &Path,
     brokers: &str,
@@ -43,14 +43,15 @@ pub(crate) fn land(
     let settings = fresh_table(postgres);
     let (mut run, _config) =
         start_binary(binary, "--until-caught-up", brokers, (topic, &unique("bench")), &settings)?;
+    wait_until("its partitions", || run.stderr().contains("assigned"));
+    std::thread::sleep(Duration::from_secs(1));
+    let connections =
+        "SELECT min(backend_start) FROM pg_stat_activity WHERE application_name = 'weirline'";
+    let first_record_at = postgres.sql("postgres", connections);
     ensure!(run.wait() == Some(0), "{}", run.stderr());
-    let log = run.stderr();
-    let assigned_at =
-        log.lines().find(|line| line.contains("assigned")).and_then(|line| line.split(' ').next());
     let query = format!(
         "SELECT count(*), sum(hashtext(t::text)),
-         round(count(*) / extract(epoch FROM max(pg_xact_commit_timestamp(xmin)) - '{}')) FROM bench_payments t",
-        assigned_at.unwrap_or_default()
+         round(count(*) / extract(epoch FROM max(pg_xact_commit_timestamp(xmin)) - '{first_record_at}')) FROM bench_payments t"
     );
     let found = postgres.sql("postgres", &query);
     let [rows, checksum, rate] = found.split('|').collect::<Vec<_>>()[..] else {
