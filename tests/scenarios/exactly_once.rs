@@ -34,6 +34,8 @@ fn records_land_once_through_kills_rebalances_restarts_and_connections_cut_at_co
         match round % 4 {
             1 => (server.crash(), server.launch()).0,
             3 => {
+                // One that is frozen while it first contacts the brokers gives up on them.
+                wait_until("its partitions", || members[0].stderr().contains("assigned"));
                 members[0].signal("STOP");
                 sleep(ms(8000));
                 members[0].signal("CONT");

@@ -71,11 +71,12 @@ pub(crate) fn report(path: &Path, options: &Options) -> Result<(), Exit> {
                     options.sample_topic.unwrap_or_default(),
                 )?,
             };
-            report.add(
-                if sample.rejected > 0 { Level::Error } else { Level::Ok },
-                "sample",
-                sample.summary(),
-            );
+            let level = match sample.rejected {
+                0 if sample.is_empty() => Level::Warning,
+                0 => Level::Ok,
+                _ => Level::Error,
+            };
+            report.add(level, "sample", sample.summary());
             report.sample = Some(sample);
         }
         Ok(()) => {}

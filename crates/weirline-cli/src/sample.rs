@@ -64,9 +64,7 @@ impl Sample {
             match line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii() {
                 _ if size == 0 => break,
                 [] => {}
-                [b'{' | b'['] | [b'[', .., b']' | b',']
-                    if sample.passed + sample.skipped + sample.rejected == 0 =>
-                {
+                [b'{' | b'['] | [b'[', .., b']' | b','] if sample.is_empty() => {
                     return Err(unusable(
                         &"it must have one record on each line; `jq -c '.[]'` turns an array into that",
                     ));
@@ -122,7 +120,14 @@ impl Sample {
         cause.examples.extend((cause.examples.len() < EXAMPLES).then(place));
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.passed + self.skipped + self.rejected == 0
+    }
+
     pub(crate) fn summary(&self) -> String {
+        if self.is_empty() {
+            return "it holds no records, so the rules were not tried".into();
+        }
         format!(
             "{} would pass, {} would be skipped, {} would be rejected",
             self.passed, self.skipped, self.rejected
