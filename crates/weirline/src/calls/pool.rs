@@ -18,8 +18,8 @@ use crate::settings::FOREVER;
 
 /// How long a cancelled call has to end, before its thread is taken to be blocked.
 const GRACE: Duration = Duration::from_millis(250);
-/// With this many calls in flight, their state no longer stays in the cache.
-const CROWD: usize = 2048;
+/// With this many calls in flight, enough end together for a shared visit to pay.
+const CROWD: usize = 256;
 const LEAST_GIVEN_UP_CAP: usize = 256;
 const AN_HOUR_IN_MICROSECONDS: u64 = 3_600_000_000;
 

@@ -1,6 +1,6 @@
 //! Lets workers whose calls end together visit the pool together.
 //!
-//! With thousands of calls in flight, a visit is mostly cache misses, and the pool's own state
+//! With hundreds of calls in flight, a visit is mostly cache misses, and the pool's own state
 //! moves between cores with each one. So a worker leaves its visit on its thread's tray and goes to
 //! the back of the run queue. The first to come back serves the whole tray under one lock.
 
