@@ -18,7 +18,9 @@ fn the_demo_plays_its_story_and_passes_its_checks() {
             "sink_down",
             " 0 lost",
             "AmbiguousTimestamp",
-            "9096 rows",
+            "241 replayed, 241 resolved",
+            "Every record is accounted for",
+            "12097 rows",
             " 0 rebalances",
         ],
     );

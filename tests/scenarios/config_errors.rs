@@ -59,7 +59,6 @@ url = "localhost:8080"
 fn a_setting_whose_feature_is_not_built_is_refused() {
     for setting in [
         "[admin]\nlisten = '127.0.0.1:9464'",
-        "[recovery]\nmax_replays = 10",
         "[processing]\nconcurrency = 'auto'",
         "[processing]\nrate_limit = 500",
         "[retry]\ntopic_delays = ['30s']",

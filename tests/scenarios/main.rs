@@ -4,6 +4,7 @@
 //! With `WEIRLINE_TEST_FULL` set, the long scenarios run at full length.
 
 mod acknowledgement;
+mod audit;
 mod backpressure;
 mod batches;
 mod broker_faults;
@@ -11,9 +12,11 @@ mod chaos;
 mod commands;
 mod commit_metadata;
 mod config_errors;
+mod console;
 mod dead_letters;
 mod embedding;
 mod exactly_once;
+mod foreign_letters;
 mod http_sink;
 mod isolation;
 mod kafka_sink;
@@ -21,6 +24,10 @@ mod log_changes;
 mod memory;
 mod outages;
 mod rebalances;
+mod replay;
+mod replay_kills;
+mod review_rig;
+mod review_store;
 mod rig;
 mod sql_outages;
 mod sql_rig;

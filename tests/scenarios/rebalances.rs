@@ -8,7 +8,7 @@ use weirline_testkit::{Cluster, ClusterOptions, wait_until};
 use crate::rig::*;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Protocol {
+pub(crate) enum Protocol {
     Eager,
     Cooperative,
     Consumer,
@@ -16,7 +16,7 @@ enum Protocol {
 }
 
 impl Protocol {
-    fn engine(self, rig: &Rig, member: usize) -> Builder {
+    pub(crate) fn engine(self, rig: &Rig, member: usize) -> Builder {
         let engine = rig.engine().commit_interval(ms(10)).memory(1 << 20).concurrency(16);
         match self {
             Self::Eager => engine

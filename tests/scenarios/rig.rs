@@ -184,6 +184,12 @@ impl Rig {
         }
     }
 
+    pub(crate) fn change_group(&mut self) {
+        self.group = unique("billing");
+        self.dead_letter_topic = format!("{}.dlq", self.group);
+        self.onlooker = self.kafka.consumer(&self.group);
+    }
+
     /// Produces records that the checker does not wait for.
     pub(crate) fn send_unchecked(&self, messages: &[Message]) -> Vec<Place> {
         Kafka::produce(&self.producer, &self.topic, messages)
@@ -342,8 +348,9 @@ impl Drop for Rig {
         if std::env::var_os("WEIRLINE_TEST_BROKERS")
             .is_some_and(|named| named == self.kafka.brokers())
         {
+            let own = ["dlq", "review", &format!("{}.replay", self.topic)];
+            own.iter().for_each(|name| self.kafka.delete(&format!("{}.{name}", self.group)));
             self.kafka.delete(&self.topic);
-            self.kafka.delete(&self.dead_letter_topic);
         }
     }
 }

@@ -72,6 +72,14 @@ impl Database {
         }
     }
 
+    /// The setting that keeps the review store in it.
+    pub(crate) fn store(&self) -> String {
+        match self {
+            Self::Postgres(name) => format!("recovery.database = {:?}\n", SERVER.url(name)),
+            Self::Sqlite(path) => format!("recovery.database = {:?}\n", path.file_name().unwrap()),
+        }
+    }
+
     /// Runs the binary to the end, and gives its log.
     #[track_caller]
     pub(crate) fn catch_up(&self, rig: &Rig, options: &str) -> String {

@@ -1,16 +1,15 @@
 //! `weirline check`
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
 use weirline::{DeadLetterTopic, Error, Inspection, PartitionStart};
+use weirline_rules::Trial;
 
 use crate::config::Config;
 use crate::exit::Exit;
-use crate::sample::Sample;
-use crate::terminal::printable;
+use crate::sample;
+use crate::terminal::{self, printable};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -49,7 +48,7 @@ struct Report {
     findings: Vec<Finding>,
     partitions: Vec<PartitionStart>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    sample: Option<Sample>,
+    sample: Option<Trial>,
 }
 
 pub(crate) fn report(path: &Path, options: &Options) -> Result<(), Exit> {
@@ -64,8 +63,8 @@ pub(crate) fn report(path: &Path, options: &Options) -> Result<(), Exit> {
         Ok(()) if is_sample => {
             let rules = config.rules.clone().unwrap_or_default();
             let sample = match &options.sample {
-                Some(file) => Sample::of_file(&rules, file)?,
-                None => Sample::of_topics(
+                Some(file) => sample::of_file(&rules, file)?,
+                None => sample::of_topics(
                     &rules,
                     &config.engine,
                     options.sample_topic.unwrap_or_default(),
@@ -76,7 +75,7 @@ pub(crate) fn report(path: &Path, options: &Options) -> Result<(), Exit> {
                 0 => Level::Ok,
                 _ => Level::Error,
             };
-            report.add(level, "sample", sample.summary());
+            report.add(level, "sample", sample::summary(&sample));
             report.sample = Some(sample);
         }
         Ok(()) => {}
@@ -96,7 +95,7 @@ pub(crate) fn report(path: &Path, options: &Options) -> Result<(), Exit> {
         true => serde_json::to_string_pretty(&report).map_err(Exit::failed)?,
         false => report.text(),
     };
-    writeln!(std::io::stdout(), "{}", text.trim_end())?;
+    terminal::print(&text)?;
     match errors {
         0 => Ok(()),
         1 => Err(Exit::check_failed("the check found 1 problem")),
@@ -150,28 +149,20 @@ impl Report {
         };
         let findings: String = self.findings.iter().map(line).collect();
         if self.partitions.is_empty() {
-            return findings + &self.sample.as_ref().map(Sample::table).unwrap_or_default();
+            return findings
+                + &self
+                    .sample
+                    .as_ref()
+                    .map(|trial| terminal::causes(&trial.causes, "first seen"))
+                    .unwrap_or_default();
         }
-        let mut table = Table::new();
-        table.load_style(presets::NOTHING);
-        table.set_header(["topic", "partition", "committed", "starts at", "end", "lag"]);
-        for found in &self.partitions {
+        let row = |found: &PartitionStart| {
             let committed = found.committed.map_or("-".into(), |offset| offset.to_string());
             let [start, end, lag] = [found.start, found.end, lag(found)].map(|n| n.to_string());
-            table.add_row([
-                found.topic.clone(),
-                found.partition.to_string(),
-                committed,
-                start,
-                end,
-                lag,
-            ]);
-        }
-        table
-            .column_iter_mut()
-            .skip(1)
-            .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-        format!("{findings}\n{}", table.trim_fmt())
+            [found.topic.clone(), found.partition.to_string(), committed, start, end, lag]
+        };
+        let header = ["topic", ">partition", ">committed", ">starts at", ">end", ">lag"];
+        format!("{findings}\n{}", terminal::table(header, self.partitions.iter().map(row)))
     }
 }
 

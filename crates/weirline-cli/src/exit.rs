@@ -36,7 +36,9 @@ impl Exit {
     }
 
     pub(crate) fn report(self) -> ExitCode {
-        eprintln!("{}", self.text);
+        if self.code != 0 {
+            eprintln!("{}", self.text);
+        }
         self.code.into()
     }
 }
@@ -53,6 +55,19 @@ impl From<weirline::Error> for Exit {
 
 impl From<std::io::Error> for Exit {
     fn from(error: std::io::Error) -> Self {
-        Self::failed(error)
+        // A reader such as `head` has all that it wants.
+        Self::new((error.kind() != std::io::ErrorKind::BrokenPipe).into(), error)
+    }
+}
+
+impl From<weirline_recovery::Error> for Exit {
+    fn from(error: weirline_recovery::Error) -> Self {
+        use weirline_recovery::Error::{Io, Kafka, Refused, Unknown};
+        match error {
+            Kafka(error) => error.into(),
+            Io(error) => error.into(),
+            Refused(_) | Unknown(_) => Self::usage(error),
+            _ => Self::failed(error),
+        }
     }
 }

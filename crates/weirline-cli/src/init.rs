@@ -26,16 +26,16 @@ pub(crate) struct Options {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Print {
-    /// The ledger's tables, and the grants
+    /// The tables of the ledger and the review store, and the grants
     Sql,
 }
 
 pub(crate) fn write(path: &Path, options: &Options) -> Result<(), Exit> {
     if let Some(Print::Sql) = options.print {
-        let sql = Config::load(path)?
-            .sink
-            .setup_sql()
-            .ok_or_else(|| Exit::usage("the config has no SQL sink"))?;
+        let config = Config::load(path)?;
+        let parts = [config.sink.setup_sql(), config.recovery.store.setup_sql()];
+        let sql = parts.into_iter().flatten().reduce(|sink, store| sink + &store);
+        let sql = sql.ok_or_else(|| Exit::usage("the config has no SQL sink"))?;
         return Ok(std::io::stdout().write_all(sql.as_bytes())?);
     }
     let mut values = [&options.brokers, &options.topic, &options.group].into_iter();

@@ -1,10 +1,13 @@
 //! The commands of the `weirline` binary. To embed the engine, use the `weirline` crate.
 
+mod audit;
 mod check;
 mod config;
 mod demo;
+mod dlq;
 mod exit;
 mod init;
+mod recover;
 mod run;
 mod sample;
 mod sink;
@@ -28,24 +31,34 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Play bad records, a hung call and an outage on an embedded broker, and check the outcome
-    Demo,
+    /// Play bad records, a hung call, an outage and a replay on an embedded broker, and check the outcome
+    Demo(demo::Options),
     /// Write a starter config
     Init(init::Options),
     /// Report every problem in the config, brokers, topics and sink, and show where a run starts
     Check(check::Options),
     /// Consume until SIGINT or SIGTERM
     Run(run::Options),
+    /// Read dead letters into the review store, and serve the console
+    Recover(recover::Options),
+    /// Review, correct, replay, discard and export dead letters
+    #[command(subcommand)]
+    Dlq(dlq::Command),
+    /// Account for every record of the topics in the SQL table or among the dead letters
+    Audit(audit::Options),
 }
 
 /// Runs the command on the process's command line.
 pub fn main() -> ExitCode {
     let Arguments { config, command } = Arguments::parse();
     let outcome = match command {
-        Command::Demo => demo::play(),
+        Command::Demo(options) => demo::play(&options),
         Command::Init(options) => init::write(&config, &options),
         Command::Check(options) => check::report(&config, &options),
         Command::Run(options) => run::consume(&config, &options),
+        Command::Recover(options) => recover::serve(&config, &options),
+        Command::Dlq(command) => dlq::review(&config, command),
+        Command::Audit(options) => audit::report(&config, &options),
     };
     outcome.map_or_else(exit::Exit::report, |()| ExitCode::SUCCESS)
 }

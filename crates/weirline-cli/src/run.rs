@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanCount, HumanDuration, ProgressBar};
 use tokio::signal::unix::{SignalKind, signal};
-use weirline::{ResumeFrom, Status};
+use weirline::{Builder, Handle, ResumeFrom, Status};
 
 use crate::config::{Config, parse_duration};
 use crate::exit::Exit;
@@ -14,14 +14,21 @@ use crate::terminal::{self, printable};
 
 const REFRESH: Duration = Duration::from_millis(250);
 
+/// When an engine stops by itself.
 #[derive(clap::Args)]
-pub(crate) struct Options {
+pub(crate) struct Until {
     /// Exit when all that was in the topics at the start is settled and committed
     #[arg(long)]
-    until_caught_up: bool,
+    pub(crate) until_caught_up: bool,
     /// Fail if catching up takes longer than this, such as 5m
     #[arg(long, requires = "until_caught_up", value_parser = parse_duration)]
     timeout: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    until: Until,
     /// Where to go on when an SQL sink's ledger knows a partition and Kafka has no commit for it
     #[arg(long, value_name = "WHERE")]
     resume_from: Option<Resume>,
@@ -36,29 +43,51 @@ enum Resume {
 }
 
 pub(crate) fn consume(path: &Path, options: &Options) -> Result<(), Exit> {
-    let config = Config::load(path)?;
-    // It draws only on a terminal.
-    let progress = ProgressBar::new_spinner();
-    terminal::start_logging("warn,weirline=info", progress.clone());
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(supervise(config, options, &progress));
-    progress.finish_and_clear();
-    outcome
-}
-
-async fn supervise(config: Config, options: &Options, progress: &ProgressBar) -> Result<(), Exit> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let Config { mut engine, sink, rules, .. } = config;
+    let Config { mut engine, sink, rules, .. } = Config::load(path)?;
+    let progress = start_logging();
     engine = match options.resume_from {
         Some(Resume::Ledger) => engine.resume_from(ResumeFrom::Ledger),
         Some(Resume::Start) => engine.resume_from(ResumeFrom::Start),
         None => engine,
     };
     engine = rules.into_iter().fold(engine, |engine, rules| rules.apply_to(engine));
-    let engine = if options.until_caught_up { engine.until_caught_up() } else { engine };
-    let handle = engine.handle();
-    let mut running = pin!(sink.run(engine));
+    options.until.run(engine, &progress, async |engine| Ok(sink.run(engine).await?))
+}
+
+/// Gives the progress line, which draws only on a terminal.
+pub(crate) fn start_logging() -> ProgressBar {
+    let progress = ProgressBar::new_spinner();
+    terminal::start_logging("warn,weirline=info", progress.clone());
+    progress
+}
+
+impl Until {
+    /// Runs an engine to its end, or to a signal.
+    pub(crate) fn run(
+        &self,
+        engine: Builder,
+        progress: &ProgressBar,
+        run: impl AsyncFnOnce(Builder) -> Result<(), Exit>,
+    ) -> Result<(), Exit> {
+        let engine = if self.until_caught_up { engine.until_caught_up() } else { engine };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let outcome = runtime.block_on(supervise(engine.handle(), run(engine), self, progress));
+        // A page of the console may be waiting for its database.
+        runtime.shutdown_background();
+        progress.finish_and_clear();
+        outcome
+    }
+}
+
+async fn supervise(
+    handle: Handle,
+    running: impl Future<Output = Result<(), Exit>>,
+    options: &Until,
+    progress: &ProgressBar,
+) -> Result<(), Exit> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut running = pin!(running);
     let mut deadline = pin!(tokio::time::sleep(options.timeout.unwrap_or(Duration::MAX)));
     let mut refresh = tokio::time::interval(REFRESH);
     let (started, mut stopping, mut cut_short) = (Instant::now(), false, None);

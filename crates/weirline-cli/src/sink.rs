@@ -3,8 +3,10 @@
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
-use weirline::Builder;
-use weirline_sinks::{HttpSink, KafkaSink, PostgresSink, SqlOptions, SqliteSink, StdoutSink};
+use weirline::{Builder, Failure};
+use weirline_sinks::{
+    Books, HttpSink, KafkaSink, PostgresSink, SqlOptions, SqliteSink, StdoutSink,
+};
 
 pub(crate) enum Sink {
     Http(HttpSink),
@@ -52,6 +54,26 @@ impl Sink {
                 .map(|()| "its topic exists".into())
                 .map_err(|why| vec![why.to_string()]),
             Self::Stdout(_) => Ok("standard output".into()),
+        }
+    }
+
+    pub(crate) fn sql_options(&self) -> Option<&SqlOptions> {
+        match self {
+            Self::Postgres(sink) => Some(sink.options()),
+            Self::Sqlite(sink) => Some(sink.options()),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn books(
+        &self,
+        key: &[String],
+        sum: Option<&str>,
+    ) -> Option<Result<Books, Failure>> {
+        match self {
+            Self::Postgres(sink) => Some(sink.books(key, sum)),
+            Self::Sqlite(sink) => Some(sink.books(key, sum)),
+            _ => None,
         }
     }
 

@@ -1,9 +1,11 @@
-//! Standard error, which logs and the progress line share.
+//! Tables on standard output, and the logs and progress that share standard error.
 
 use std::io::{IsTerminal, Write};
 
-use indicatif::ProgressBar;
+use comfy_table::{CellAlignment, Table, presets};
+use indicatif::{ProgressBar, ProgressStyle};
 use tracing_subscriber::EnvFilter;
+use weirline_rules::{Cause, Causes};
 
 /// Logs to standard error, around `progress`. `RUST_LOG` overrides the `default` filter.
 pub(crate) fn start_logging(default: &str, progress: ProgressBar) {
@@ -34,5 +36,62 @@ impl Write for Around {
 
 /// Keeps text from a sink or a record from acting on the terminal.
 pub(crate) fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
+    let turns_text_around = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.replace(|c: char| c.is_control() || turns_text_around(c), " ")
+}
+
+/// Prints a result. A reader that has gone does not change the exit code.
+pub(crate) fn print(text: &str) -> std::io::Result<()> {
+    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        written => written,
+    }
+}
+
+pub(crate) fn print_json(value: &impl serde::Serialize) -> std::io::Result<()> {
+    print(&serde_json::to_string_pretty(value)?)
+}
+
+/// A column whose name starts with `>` is aligned to the right.
+pub(crate) fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header.map(|name| name.trim_start_matches('>')));
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
+    for (column, _) in table.column_iter_mut().zip(header).filter(|(_, name)| name.starts_with('>'))
+    {
+        column.set_cell_alignment(CellAlignment::Right);
+    }
+    table.trim_fmt()
+}
+
+/// A table on a line of its own, or nothing if there are no causes.
+pub(crate) fn causes(causes: &Causes, examples: &str) -> String {
+    let row = |cause: &Cause| {
+        [
+            cause.count.to_string(),
+            cause.class.clone(),
+            cause.message.clone(),
+            cause.examples.join(", "),
+        ]
+    };
+    match causes.total() {
+        0 => String::new(),
+        _ => format!(
+            "\n{}\n",
+            table([">count", "class", "cause", examples], causes.by_count().into_iter().map(row))
+        ),
+    }
+}
+
+/// Turns `progress` into a bar for `total` things. It draws only on a terminal.
+pub(crate) fn start_bar(progress: &ProgressBar, what: &'static str, total: usize) {
+    let style =
+        ProgressStyle::with_template("{prefix} {bar:30} {human_pos}/{human_len}, {eta} left {msg}");
+    progress.reset();
+    progress.set_style(style.expect("a valid template"));
+    progress.set_prefix(what);
+    progress.set_length(total as u64);
 }

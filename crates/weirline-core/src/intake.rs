@@ -61,8 +61,6 @@ impl Valve {
 #[derive(Debug)]
 pub struct Intake {
     budget: usize,
-    /// What the partitions' own upkeep leaves of it.
-    memory: usize,
     partitions: usize,
     resumed_at: Time,
 }
@@ -70,11 +68,16 @@ pub struct Intake {
 impl Intake {
     /// A budget of `memory` bytes, the client's prefetch included.
     pub fn new(memory: usize) -> Self {
-        Self { budget: memory, memory, partitions: 0, resumed_at: Time::ZERO }
+        Self { budget: memory, partitions: 0, resumed_at: Time::ZERO }
+    }
+
+    /// What the partitions' own upkeep leaves of the budget.
+    fn memory(&self) -> usize {
+        self.budget - (self.partitions * BYTES_PER_PARTITION).min(self.budget / 2)
     }
 
     fn free(&self, total_held: usize) -> usize {
-        (self.memory / 2).saturating_sub(total_held)
+        (self.memory() / 2).saturating_sub(total_held)
     }
 
     fn fair_holding(&self, load: &Load, total_held: usize) -> usize {
@@ -100,19 +103,19 @@ impl Intake {
 
     /// What keeps a partition moving when stuck ones hold the whole pool: a share of a reserve.
     fn ration(&self, load: &Load, total_held: usize) -> usize {
-        let reserve = (self.memory / 8 * 5).saturating_sub(total_held).min(self.memory / 8);
+        let reserve = (self.memory() / 8 * 5).saturating_sub(total_held).min(self.memory() / 8);
         reserve.div_ceil(self.partitions.max(4)).saturating_sub(load.held)
     }
 
     /// Opens and shuts the valves.
     pub fn review(&mut self, partitions: &mut [(&mut Valve, Load)], now: Time) {
         self.partitions = partitions.len();
-        self.memory = self.budget - (partitions.len() * BYTES_PER_PARTITION).min(self.budget / 2);
         let largest_queue = partitions.iter().map(|(_, load)| load.queued).max().unwrap_or(0);
         let total_held = partitions.iter().map(|(_, load)| load.held).sum();
         let total_queued: usize = partitions.iter().map(|(_, load)| load.queued).sum();
         // An allocator keeps each thread's peak, so the client may not borrow the pool's half.
-        let over_budget = total_queued > self.memory / 2 || total_held + total_queued > self.memory;
+        let over_budget =
+            total_queued > self.memory() / 2 || total_held + total_queued > self.memory();
         let mut resumable = Vec::new();
         for (valve, load) in partitions {
             let moved = valve.opened != load.opened;
@@ -138,7 +141,7 @@ impl Intake {
                 (valve.paused, valve.appetite) = (true, expected);
             }
         }
-        let has_room = total_held + total_queued < self.memory / 4 * 3;
+        let has_room = total_held + total_queued < self.memory() / 4 * 3;
         if has_room && !resumable.is_empty() && now >= self.resumed_at + RESUME_ROUND {
             self.resumed_at = now;
             // When not all fit, those that have gone unread the longest go first.

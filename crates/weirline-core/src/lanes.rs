@@ -75,6 +75,10 @@ impl Lanes {
         next
     }
 
+    pub(crate) fn head(&self, lane: LaneId) -> Slot {
+        self.lanes[&lane].head
+    }
+
     pub(crate) fn is_head(&self, lane: Option<LaneId>, slot: Slot) -> bool {
         lane.is_none_or(|lane| self.lanes[&lane].head == slot)
     }
@@ -89,5 +93,9 @@ impl Lanes {
     /// How many records are free of order constraints.
     pub(crate) fn heads(&self) -> usize {
         self.lanes.len() + self.loose
+    }
+
+    pub(crate) fn loose(&self) -> usize {
+        self.loose
     }
 }

@@ -24,8 +24,8 @@ pub use fault::{Cause, FailureKind, Fault};
 pub use intake::{Intake, Load, Valve};
 pub use policy::{DeadLetterPolicy, Ordering, Policy, RetryPolicy};
 pub use scheduler::{
-    Blocker, CallId, Casualty, Effect, EvictError, PartitionId, PartitionReport, Scheduler, Ticket,
-    Totals,
+    Blocker, CallId, Casualty, Effect, EvictError, PartitionId, PartitionReport, Receipts,
+    Scheduler, Ticket, Totals,
 };
 pub use window::Chunk;
 

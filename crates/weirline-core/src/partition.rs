@@ -10,7 +10,7 @@ use crate::{Checkpoint, Chunk, Ordering, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum State {
-    /// Behind another record of its lane.
+    /// Behind another record of its lane, which may be a host's or a guest's.
     Queued,
     /// At the head of its lane, waiting for a slot.
     Ready,
@@ -20,7 +20,7 @@ pub(crate) enum State {
     Waiting,
     /// To be dead-lettered when there is a token.
     Parked,
-    /// Its dead letter is not confirmed yet.
+    /// Its dead letter, or a guest's receipt, is not confirmed yet.
     Publishing,
     /// It made the engine stop.
     Halted,
@@ -65,6 +65,10 @@ pub(crate) struct Partition<C> {
     waiting: BTreeSet<(Time, Slot)>,
     /// Set when the partition is being given up: no record from this offset on starts.
     start_below: Option<i64>,
+    /// The partition whose lanes this one's records run in, if it is a guest.
+    pub(crate) host: Option<usize>,
+    /// Lanes whose turn goes to another partition, with that one's index.
+    pub(crate) passes: Vec<(usize, LaneId)>,
 }
 
 impl<C: Chunk> Partition<C> {
@@ -77,6 +81,8 @@ impl<C: Chunk> Partition<C> {
             retries: OldestFirst::new(),
             waiting: BTreeSet::new(),
             start_below: None,
+            host: None,
+            passes: Vec::new(),
         }
     }
 
@@ -110,7 +116,9 @@ impl<C: Chunk> Partition<C> {
 
     /// Records that could be tried without waiting for another.
     pub(crate) fn independent(&self) -> usize {
-        self.lanes.heads() + self.window.unopened()
+        // A guest's lanes are counted by its host.
+        let lanes = if self.host.is_some() { self.lanes.loose() } else { self.lanes.heads() };
+        lanes + self.window.unopened()
     }
 
     /// Marks up to `limit` records as running in `call`, and lists them in offset order.
@@ -124,6 +132,7 @@ impl<C: Chunk> Partition<C> {
         for source in sources {
             while batch.len() < limit {
                 let next = match source {
+                    Source::Unopened if self.host.is_some() => None,
                     Source::Unopened => self.open_next(call),
                     _ => self.pop(source, batch.len()),
                 };
@@ -134,7 +143,8 @@ impl<C: Chunk> Partition<C> {
                     continue;
                 }
                 for follower in self.lanes.followers(self.window[slot].lane) {
-                    if batch.len() >= limit.min(self.window[follower].batch_limit as usize)
+                    if follower.guest().is_some()
+                        || batch.len() >= limit.min(self.window[follower].batch_limit as usize)
                         || !self.may_start(self.window.offset(follower))
                     {
                         break;
@@ -163,38 +173,88 @@ impl<C: Chunk> Partition<C> {
         Some(slot)
     }
 
+    /// Opens the next record into its lane, and gives it with the one ahead of it.
+    #[inline]
+    fn open(&mut self) -> Option<(Slot, Option<Slot>)> {
+        if self.is_closing() {
+            return None;
+        }
+        let slot = self.window.open(|key_hash| Task {
+            lane: self.ordering.lane(key_hash),
+            state: State::Queued,
+            attempts: 0,
+            evicted: false,
+            batch_limit: u32::MAX,
+            case: None,
+        })?;
+        Some((slot, self.lanes.join(self.window[slot].lane, slot)))
+    }
+
     /// Opens records until one can run: it heads its lane, or follows one in the same call.
     fn open_next(&mut self, call: u32) -> Option<Slot> {
-        while !self.is_closing() {
-            let slot = self.window.open(|key_hash| Task {
-                lane: self.ordering.lane(key_hash),
-                state: State::Queued,
-                attempts: 0,
-                evicted: false,
-                batch_limit: u32::MAX,
-                case: None,
-            })?;
-            let ahead = self.lanes.join(self.window[slot].lane, slot);
-            if ahead.is_none_or(|ahead| self.window[ahead].state == State::Running(call)) {
+        loop {
+            let (slot, ahead) = self.open()?;
+            let shares_call = |ahead: Slot| {
+                ahead.guest().is_none() && self.window[ahead].state == State::Running(call)
+            };
+            if ahead.is_none_or(shares_call) {
                 return Some(slot);
             }
         }
-        None
+    }
+
+    /// Opens a guest's records until `wanted` can run. Each of its lanes queues in the host's, and
+    /// keeps the turn until it is empty.
+    pub(crate) fn open_as_guest(&mut self, index: usize, host: &mut Self, wanted: usize) {
+        let mut runnable = self.ready.len();
+        while runnable < wanted
+            && let Some((slot, ahead)) = self.open()
+        {
+            let lane = self.window[slot].lane;
+            if ahead.is_some() {
+                let head = self.lanes.head(lane.expect("it has one ahead"));
+                runnable += usize::from(self.window[head].state == State::Ready);
+            } else if lane.is_none() || host.lanes.join(lane, Slot::of_guest(index)).is_none() {
+                self.make_ready(slot);
+                runnable += 1;
+            }
+        }
     }
 
     /// Removes the head of a lane for good, and gives the next record its turn.
     pub(crate) fn settle(&mut self, slot: Slot) {
         let task = self.window.settle(slot);
-        if let Some(next) = self.lanes.leave(task.lane)
-            && self.window[next].state == State::Queued
-        {
-            self.window[next].state = State::Ready;
-            self.ready.push(Reverse((self.window.offset(next), next)));
+        self.leave(task.lane);
+    }
+
+    #[inline]
+    fn leave(&mut self, lane: Option<LaneId>) {
+        match self.lanes.leave(lane) {
+            Some(next) => match next.guest() {
+                Some(guest) => self.passes.extend(lane.map(|lane| (guest, lane))),
+                None if self.window[next].state == State::Queued => self.make_ready(next),
+                None => {}
+            },
+            None if self.host.is_some() => self.passes.extend(self.host.zip(lane)),
+            None => {}
         }
     }
 
+    /// Takes the turn in a lane: a guest from its host, or a host back from a guest.
+    pub(crate) fn take_turn(&mut self, lane: LaneId) {
+        match self.host {
+            Some(_) => self.make_ready(self.lanes.head(lane)),
+            None => self.leave(Some(lane)),
+        }
+    }
+
+    fn make_ready(&mut self, slot: Slot) {
+        self.window[slot].state = State::Ready;
+        self.ready.push(Reverse((self.window.offset(slot), slot)));
+    }
+
     pub(crate) fn shrink(&mut self, keep: usize) {
-        if self.window.shrink(keep) {
+        if self.lanes.heads() == 0 && self.window.shrink(keep) {
             (self.lanes, self.ready, self.retries) = Default::default();
         }
     }

@@ -28,6 +28,7 @@ mod partners;
 mod rules;
 mod schema;
 mod timestamp;
+mod trial;
 
 pub use decimal::Decimal;
 pub use document::{Document, Kind, Value};
@@ -35,6 +36,7 @@ pub use field::{FieldRule, FieldType, Literal};
 pub use partners::{PartnerSource, Partners};
 pub use rules::{Locator, Rules};
 pub use timestamp::{Epoch, Moment, TimeError, read_moment};
+pub use trial::{Cause, Causes, Trial};
 
 /// Why a rule, a schema or a file of partner rules cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

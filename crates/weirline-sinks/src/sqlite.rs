@@ -6,12 +6,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rusqlite::types::{Assign, Null};
 use rusqlite::{
-    Connection, ErrorCode, OpenFlags, ToSql, Transaction, TransactionBehavior, params_from_iter,
+    CachedStatement, Connection, ErrorCode, OpenFlags, ToSql, Transaction, TransactionBehavior,
+    params_from_iter,
 };
 use weirline::{Builder, Error, Failure, LedgerPosition, Record};
 
+use crate::sql::books::Books;
 use crate::sql::cell::{Cell, Type};
-use crate::sql::ledger::{self, Claim, Parameter};
+use crate::sql::ledger::{self, Claim, Entry, Parameter};
 use crate::sql::table::{Change, Column, Table};
 use crate::sql::{Delivery, SqlOptions, quoted};
 
@@ -51,7 +53,9 @@ impl SqliteLedger {
         transaction: &Transaction<'_>,
         records: &[Record],
     ) -> Result<Vec<Record>, Failure> {
-        Ok(ledger::only_new(records, &claim(transaction, records)?))
+        let entry = claim(transaction, records)?;
+        let new = ledger::only_new(records, &entry.is_new);
+        record(transaction, entry).map(|()| new)
     }
 
     /// Rejects the record for a broken constraint, and makes it wait for anything else.
@@ -101,33 +105,48 @@ fn positions(connection: &Connection, group: &str) -> rusqlite::Result<Vec<Ledge
     connection.prepare(ledger::READ_GROUP)?.query_map([group], position)?.collect()
 }
 
-fn claim(connection: &Connection, records: &[Record]) -> Result<Vec<bool>, Failure> {
+/// SQLite numbers `$1` by where it first stands, and `?1` by its digit.
+fn prepare<'a>(connection: &'a Connection, sql: &str) -> rusqlite::Result<CachedStatement<'a>> {
+    connection.prepare_cached(&sql.replace('$', "?"))
+}
+
+fn claim<'a>(connection: &Connection, records: &'a [Record]) -> Result<Entry<'a>, Failure> {
     let claim = Claim::new(records)?;
-    // SQLite numbers `$1` by where it first stands, and `?1` by its digit.
-    let prepare = |sql: &str| connection.prepare_cached(&sql.replace('$', "?"));
-    let execute =
-        |sql, parameters: &[Parameter]| prepare(sql)?.execute(params_from_iter(parameters));
-    if prepare(ledger::OPEN).is_err() {
-        connection.execute_batch(ledger::CREATE).map_err(broken)?;
-    }
-    execute(ledger::OPEN, &claim.key()).map_err(broken)?;
-    let read = |row: &rusqlite::Row<'_>| {
-        Ok(([row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?, row.get(4)?], row.get(5)?))
+    let read = || {
+        if prepare(connection, ledger::OPEN).is_err() {
+            connection.execute_batch(ledger::CREATE)?;
+        }
+        prepare(connection, ledger::OPEN)?.execute(params_from_iter(claim.key()))?;
+        let row =
+            prepare(connection, ledger::READ)?.query_row(params_from_iter(claim.key()), |row| {
+                Ok(([row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?, row.get(4)?], row.get(5)?))
+            })?;
+        let Some((sql, parameters)) = claim.unapplied_query() else { return Ok((row, Vec::new())) };
+        let mut query = prepare(connection, &sql)?;
+        let stored =
+            query.query_map(params_from_iter(parameters), |row| Ok(row.get(0)?..row.get(1)?));
+        Ok((row, stored?.collect::<Result<_, _>>()?))
     };
-    let row = prepare(ledger::READ)
-        .and_then(|mut query| query.query_row(params_from_iter(claim.key()), read));
-    let (is_new, statements) = claim.settle(row.map_err(broken)?)?;
-    statements
-        .iter()
-        .try_for_each(|(sql, parameters)| execute(sql, parameters).map(drop))
-        .map_err(broken)?;
-    Ok(is_new)
+    let (row, stored) = read().map_err(broken)?;
+    claim.open(row, stored)
+}
+
+fn record(connection: &Connection, entry: Entry<'_>) -> Result<(), Failure> {
+    let execute = |(sql, parameters): ledger::Statement| {
+        prepare(connection, &sql)?.execute(params_from_iter(parameters)).map(drop)
+    };
+    entry.statements().into_iter().try_for_each(execute).map_err(broken)
 }
 
 impl SqliteSink {
     /// A sink into a file and a table that exist.
     pub fn new(path: impl Into<PathBuf>, options: SqlOptions) -> Self {
         Self { path: path.into(), options, open: Mutex::default() }
+    }
+
+    /// Its options.
+    pub fn options(&self) -> &SqlOptions {
+        &self.options
     }
 
     /// The tables that the sink creates, as SQL.
@@ -142,6 +161,25 @@ impl SqliteSink {
             return Err(Failure::unavailable(format!("{} cannot be written", self.path.display())));
         }
         self.describe(&connection, None).map(drop)
+    }
+
+    /// Reads the table beside its records, by the fields `key`, with the money in the field `sum`.
+    pub fn books(&self, key: &[String], sum: Option<&str>) -> Result<Books, Failure> {
+        let connection = Mutex::new(connect(&self.path)?);
+        let table = self.describe(&connection.lock(), None)?;
+        Books::new(table, key, sum, move |name, columns, visit| {
+            let as_bytes =
+                columns.iter().map(|column| format!("CAST({} AS BLOB)", quoted(&column.name)));
+            let query = format!("SELECT {} FROM {name}", Vec::from_iter(as_bytes).join(", "));
+            let connection = connection.lock();
+            let mut query = connection.prepare(&query).map_err(broken)?;
+            let mut rows = query.query([]).map_err(broken)?;
+            while let Some(row) = rows.next().map_err(broken)? {
+                let cell = |at| row.get_ref_unwrap(at).as_blob().ok();
+                visit(&Vec::from_iter((0..columns.len()).map(cell)))?;
+            }
+            Ok(())
+        })
     }
 
     /// Runs `engine` into this sink, one batch at a time.
@@ -224,22 +262,26 @@ impl SqliteSink {
             ));
         }
         let (_, table) = known.as_ref().expect("it was just read");
-        let is_new = match self.options.delivery {
-            Delivery::ExactlyOnce => claim(&transaction, records)?,
-            Delivery::AtLeastOnce => vec![true; records.len()],
+        let entry = match self.options.delivery {
+            Delivery::ExactlyOnce => Some(claim(&transaction, records)?),
+            Delivery::AtLeastOnce => None,
         };
-        let written = apply(&transaction, table, &table.changes(records, &is_new)?);
-        written
-            .and_then(|written| transaction.commit().map(|()| written))
-            .map_err(|error| classify(&error, self.options.quote_errors))
+        let is_new = entry.as_ref().map_or_else(|| vec![true; records.len()], |e| e.is_new.clone());
+        let failed = |error| classify(&error, self.options.quote_errors);
+        let taken =
+            apply(&transaction, table, &table.changes(records, &is_new)?).map_err(failed)?;
+        let written = table.report(records, &is_new, &taken);
+        entry.into_iter().try_for_each(|entry| record(&transaction, entry))?;
+        transaction.commit().map(|()| written).map_err(failed)
     }
 }
 
+/// Says of each change whether the table took it.
 fn apply(
     connection: &Connection,
     table: &Table,
     changes: &[Change<'_>],
-) -> rusqlite::Result<usize> {
+) -> rusqlite::Result<Vec<bool>> {
     let is_given = |cell: &&Cell<'_>| !matches!(cell, Cell::Default);
     let has_same_statement = |a: &Change<'_>, b: &Change<'_>| match (a, b) {
         (Change::Write(a), Change::Write(b)) => {
@@ -247,7 +289,7 @@ fn apply(
         }
         (a, b) => matches!((a, b), (Change::Delete(_), Change::Delete(_))),
     };
-    let mut written = 0;
+    let mut taken = Vec::with_capacity(changes.len());
     for run in changes.chunk_by(has_same_statement) {
         let sql = match &run[0] {
             Change::Delete(_) => table.delete(),
@@ -266,10 +308,10 @@ fn apply(
         let mut statement = connection.prepare_cached(&sql)?;
         for change @ (Change::Write(cells) | Change::Delete(cells)) in run {
             let changed = statement.execute(params_from_iter(cells.iter().filter(is_given)))?;
-            written += usize::from(changed > 0 || matches!(change, Change::Delete(_)));
+            taken.push(changed > 0 || matches!(change, Change::Delete(_)));
         }
     }
-    Ok(written)
+    Ok(taken)
 }
 
 /// SQLite's own rules of affinity come first, as they decide what it does to a value.

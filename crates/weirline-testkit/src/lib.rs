@@ -11,8 +11,10 @@ pub use checker::{Call, Checker, Place, Verdict};
 #[cfg(feature = "servers")]
 pub use servers::{
     broker::{Cluster, ClusterOptions},
+    browser::Browser,
     client::{Kafka, Message, Stored},
     http::{Answer, HttpServer, Request},
+    java::java_program,
     postgres::Postgres,
     process::{Process, memory_of},
     proxy::Proxy,

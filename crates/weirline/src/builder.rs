@@ -8,8 +8,8 @@ use crate::calls::handler::{Batch, BlockingBatch, BlockingSingle, Handler, Singl
 use crate::kafka::inspection::{self, Inspection};
 use crate::settings::{FOREVER, Settings};
 use crate::{
-    DeadLetterPolicy, Error, Failure, Handle, LedgerPosition, OnGap, Ordering, Payload, Problem,
-    Record, ResumeFrom, Screen, Start, Tombstones, engine,
+    Client, DeadLetterPolicy, Error, Failure, Handle, LedgerPosition, OnGap, Ordering, Payload,
+    Position, Problem, Record, ResumeFrom, Screen, Start, Tombstones, engine,
 };
 
 /// The consumer engine. Start with [`Engine::builder`].
@@ -244,6 +244,19 @@ impl Builder {
         self.settings.resume_from = Some(from);
         self
     }
+
+    /// Has a commit count only as far as the sink says that it has come, so that a sink which has
+    /// lost its data is given it again. It suits a sink that takes partitions in order.
+    ///
+    /// `bookmarks` gives the next offset that the sink needs of each partition that it knows. It is
+    /// called on each assignment, may block, and is called again while it fails with `unavailable`.
+    pub fn bookmarks(
+        mut self,
+        bookmarks: impl Fn() -> Result<Vec<Position>, Failure> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.bookmarks = Some(Arc::new(bookmarks));
+        self
+    }
 }
 
 /// # Running
@@ -282,10 +295,9 @@ impl Builder {
         inspection::inspect(&self.settings)
     }
 
-    /// Reads the last `count` records of the topics, spread over their partitions, outside the
-    /// group. It blocks, and commits nothing.
-    pub fn sample(&self, count: usize, each: impl FnMut(Record)) -> Result<(), Error> {
-        crate::kafka::sample::read(&self.settings, count, each)
+    /// A client for this engine's topics, outside its group. It connects when it is first used.
+    pub fn client(&self) -> Client {
+        Client::new(self.settings.clone())
     }
 
     /// Runs an async handler on each record.

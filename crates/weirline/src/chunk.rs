@@ -8,7 +8,7 @@ use bytes::Bytes;
 use integer_encoding::VarInt;
 
 use crate::kafka::raw;
-use crate::{Header, Tenure};
+use crate::{Header, Replay, Tenure};
 
 /// Seeded for each process, so that no producer can aim keys at one lane.
 static KEY_HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
@@ -61,14 +61,20 @@ pub(crate) struct Chunk {
     pub(crate) tenure: Option<Arc<Tenure>>,
     pub(crate) data: Bytes,
     pub(crate) entries: Vec<Entry>,
+    /// One for each entry if they came through a private topic, and otherwise none.
+    pub(crate) replays: Vec<Arc<Replay>>,
 }
 
 impl Chunk {
+    fn replay_of(&self, index: usize) -> Vec<Arc<Replay>> {
+        self.replays.get(index).into_iter().cloned().collect()
+    }
+
     fn end_of(&self, index: usize) -> usize {
         self.entries.get(index + 1).map_or(self.data.len(), |next| next.start)
     }
 
-    fn encoded_headers(&self, index: usize) -> &[u8] {
+    pub(crate) fn encoded_headers(&self, index: usize) -> &[u8] {
         let entry = &self.entries[index];
         let start = entry.value().or(entry.key()).map_or(entry.start, |last| last.end);
         &self.data[start..self.end_of(index)]
@@ -81,15 +87,11 @@ impl Chunk {
         let key = entry.key().map(|key| &self.data[key]);
         writer.push(entry.offset, entry.timestamp, key, Some(value), self.encoded_headers(index));
         let chunk = writer.finish(self.topic.clone(), self.partition).expect("it has one record");
-        Self { tenure: self.tenure.clone(), ..chunk }
+        Self { tenure: self.tenure.clone(), replays: self.replay_of(index), ..chunk }
     }
 
     pub(crate) fn headers(&self, index: usize) -> impl Iterator<Item = Header<'_>> {
-        let mut rest = self.encoded_headers(index);
-        let count = take_number(&mut rest).unwrap_or(0);
-        (0..count).map_while(move |_| {
-            Some(Header { name: take_bytes(&mut rest)??, value: take_bytes(&mut rest)? })
-        })
+        decode_headers(self.encoded_headers(index))
     }
 
     /// Starts fetching a record that another core has written, so that its call need not wait.
@@ -108,6 +110,7 @@ impl Chunk {
             tenure: self.tenure.clone(),
             data: Bytes::copy_from_slice(&self.data[entry.start..self.end_of(index)]),
             entries: vec![Entry { start: 0, ..entry }],
+            replays: self.replay_of(index),
         }
     }
 }
@@ -122,13 +125,20 @@ fn take_bytes<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     usize::try_from(take_number(rest)?).map_or(Some(None), |len| rest.split_off(..len).map(Some))
 }
 
-pub(crate) fn encode_headers(headers: &[(Vec<u8>, Vec<u8>)]) -> Vec<u8> {
-    let number = |number: usize| (number as i32).encode_var_vec();
-    let parts = headers.iter().flat_map(|(name, value)| [name, value]);
-    number(headers.len())
-        .into_iter()
-        .chain(parts.flat_map(|part| [number(part.len()), part.clone()].concat()))
-        .collect()
+pub(crate) fn decode_headers(mut rest: &[u8]) -> impl Iterator<Item = Header<'_>> {
+    let count = take_number(&mut rest).unwrap_or(0);
+    (0..count).map_while(move |_| {
+        Some(Header { name: take_bytes(&mut rest)??, value: take_bytes(&mut rest)? })
+    })
+}
+
+pub(crate) fn encode_headers(headers: &[Header<'_>]) -> Vec<u8> {
+    let mut encoded = (headers.len() as i32).encode_var_vec();
+    for part in headers.iter().flat_map(|header| [Some(header.name), header.value]) {
+        encoded.extend(part.map_or(-1, |bytes| bytes.len() as i32).encode_var_vec());
+        encoded.extend(part.unwrap_or_default());
+    }
+    encoded
 }
 
 pub(crate) struct ChunkWriter {
@@ -172,6 +182,7 @@ impl ChunkWriter {
             tenure: None,
             data,
             entries: self.entries,
+            replays: Vec::new(),
         })
     }
 }

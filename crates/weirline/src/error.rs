@@ -20,7 +20,7 @@ impl fmt::Display for Problem {
 }
 
 /// Where a record is.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 pub struct Position {
     /// Its topic.
     pub topic: String,
@@ -65,7 +65,7 @@ pub enum Error {
         reason: String,
     },
 
-    /// The dead-letter topic cannot keep dead letters.
+    /// A topic that the engine writes to cannot keep what it is given.
     #[error("dead-letter topic \"{topic}\" {reason}")]
     DeadLetterTopic {
         /// Its name.

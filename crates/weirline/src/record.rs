@@ -7,8 +7,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::Deserialize;
 
-use crate::chunk::{Chunk, ChunkWriter, Entry, encode_headers};
-use crate::{Failure, Position, Tenure};
+use crate::chunk::{Chunk, ChunkWriter, Entry, decode_headers, encode_headers};
+use crate::{Failure, Position, Replay, Tenure};
 
 /// One Kafka record. It is owned and cheap to clone.
 ///
@@ -96,6 +96,11 @@ impl Record {
         self.chunk.headers(self.index as usize)
     }
 
+    /// Its headers, as Kafka encodes them in a record. [`RecordBuilder::encoded_headers`] takes them.
+    pub fn encoded_headers(&self) -> &[u8] {
+        self.chunk.encoded_headers(self.index as usize)
+    }
+
     /// The value of the last header with this name.
     pub fn header(&self, name: impl AsRef<[u8]>) -> Option<&[u8]> {
         self.headers().filter(|header| header.name == name.as_ref()).last()?.value
@@ -107,7 +112,7 @@ impl Record {
         self.attempt
     }
 
-    /// An idempotency key, the same for every attempt: `topic:partition:offset:timestamp`.
+    /// An idempotency key, the same for every attempt and replay: `topic:partition:offset:timestamp`.
     ///
     /// The timestamp tells it from the record at the same offset of a topic made anew.
     pub fn id(&self) -> String {
@@ -179,7 +184,18 @@ impl Record {
         self.chunk.tenure.as_deref()
     }
 
-    pub(crate) fn position(&self) -> Position {
+    /// Set if it is a dead letter that is being run again. It then has its original position.
+    pub fn replay(&self) -> Option<&Replay> {
+        self.chunk.replays.get(self.index as usize).map(|replay| &**replay)
+    }
+
+    /// A copy that keeps no other record in memory.
+    pub(crate) fn detached(&self) -> Self {
+        Self::new(Arc::new(self.chunk.extract(self.index as usize)), 0, self.attempt)
+    }
+
+    /// Where it came from.
+    pub fn position(&self) -> Position {
         Position { topic: self.topic().into(), partition: self.partition(), offset: self.offset() }
     }
 }
@@ -202,7 +218,8 @@ pub struct RecordBuilder {
     attempt: u32,
     key: Option<Vec<u8>>,
     value: Option<Vec<u8>>,
-    headers: Vec<(Vec<u8>, Vec<u8>)>,
+    /// Encoded.
+    headers: Vec<u8>,
 }
 
 impl RecordBuilder {
@@ -242,17 +259,34 @@ impl RecordBuilder {
     }
 
     /// Adds a header.
-    pub fn header(mut self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
-        self.headers.push((name.as_ref().into(), value.as_ref().into()));
-        self
+    pub fn header(self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
+        let new = Header { name: name.as_ref(), value: Some(value.as_ref()) };
+        let headers = encode_headers(&Vec::from_iter(decode_headers(&self.headers).chain([new])));
+        Self { headers, ..self }
+    }
+
+    /// Sets the key, the value and all headers, any of which may be null.
+    pub fn contents<'a>(
+        self,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: impl IntoIterator<Item = Header<'a>>,
+    ) -> Self {
+        let headers = encode_headers(&Vec::from_iter(headers));
+        Self { key: key.map(Vec::from), value: value.map(Vec::from), headers, ..self }
+    }
+
+    /// Sets all headers, from what [`Record::encoded_headers`] gave.
+    pub fn encoded_headers(self, headers: impl Into<Vec<u8>>) -> Self {
+        Self { headers: headers.into(), ..self }
     }
 
     /// Makes the record.
     pub fn build(self) -> Record {
         let mut writer = ChunkWriter::with_capacity(1, 0);
         let timestamp = self.timestamp.unwrap_or(-1);
-        let headers = encode_headers(&self.headers);
-        writer.push(self.offset, timestamp, self.key.as_deref(), self.value.as_deref(), &headers);
+        let (key, value) = (self.key.as_deref(), self.value.as_deref());
+        writer.push(self.offset, timestamp, key, value, &self.headers);
         let topic = self.topic.as_deref().unwrap_or("test");
         let chunk = writer.finish(topic.into(), self.partition).expect("it has one record");
         Record::new(Arc::new(chunk), 0, self.attempt.max(1))

@@ -7,7 +7,7 @@ use weirline_core::{Cause, FailureKind, Fault};
 use crate::calls::handler::Records;
 use crate::calls::worker::panic_fault;
 use crate::settings::Settings;
-use crate::{Failure, Record, Tombstones};
+use crate::{Failure, Record, ReplayOutcome, Tombstones};
 
 /// Decides on each record before the handler sees it. `weirline-rules` has one.
 pub trait Screen: Send + Sync + 'static {
@@ -61,7 +61,7 @@ impl Skipped {
 /// Leaves in `batch` the records for the handler. On a failure, which names them, it leaves none.
 #[inline]
 pub(crate) fn apply(settings: &Settings, batch: &mut Records) -> Result<Skipped, Box<Fault>> {
-    if settings.screen.is_none() && settings.tombstones != Tombstones::Reject {
+    if settings.screen.is_none() && settings.tombstones == Tombstones::Deliver {
         return Ok(Skipped::default());
     }
     apply_to_each(settings, batch)
@@ -72,7 +72,12 @@ fn apply_to_each(settings: &Settings, batch: &mut Records) -> Result<Skipped, Bo
     let mut positions = 0..;
     batch.retain(|record| {
         let position = positions.next().expect("it has no end");
-        match decide(settings, record) {
+        let decision = decide(settings, record);
+        if let Some(replay) = record.replay() {
+            let is_skipped = matches!(decision, Ok(Screening::Skip));
+            replay.report(if is_skipped { ReplayOutcome::Skipped } else { ReplayOutcome::Applied });
+        }
+        match decision {
             Ok(Screening::Pass) => return true,
             Ok(Screening::Skip) => skipped.push(position),
             Err(fault) => failed.get_or_insert(fault).culprits.push(position),
@@ -83,8 +88,12 @@ fn apply_to_each(settings: &Settings, batch: &mut Records) -> Result<Skipped, Bo
 }
 
 fn decide(settings: &Settings, record: &mut Record) -> Result<Screening, Box<Fault>> {
-    if settings.tombstones == Tombstones::Reject && record.value().is_none() {
-        return Err(Failure::reject("the record is a tombstone").into_fault());
+    match (settings.tombstones, record.value()) {
+        (Tombstones::Reject, None) => {
+            return Err(Failure::reject("the record is a tombstone").into_fault());
+        }
+        (Tombstones::Skip, None) => return Ok(Screening::Skip),
+        _ => {}
     }
     let Some(screen) = &settings.screen else { return Ok(Screening::Pass) };
     let decision = catch_unwind(AssertUnwindSafe(|| screen.screen(record)));

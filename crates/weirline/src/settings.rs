@@ -8,7 +8,7 @@ use serde::Deserialize;
 use weirline_core::{DeadLetterPolicy, Policy};
 
 use crate::kafka::properties;
-use crate::tenure::ReadLedger;
+use crate::tenure::{ReadBookmarks, ReadLedger};
 use crate::{Problem, ResumeFrom, Screen};
 
 const MOST_CONCURRENCY: usize = 1_000_000;
@@ -87,6 +87,7 @@ pub(crate) struct Settings {
     pub(crate) quarantine_topic: Option<String>,
     pub(crate) ledger: Option<ReadLedger>,
     pub(crate) resume_from: Option<ResumeFrom>,
+    pub(crate) bookmarks: Option<ReadBookmarks>,
 }
 
 impl Settings {
@@ -114,6 +115,7 @@ impl Settings {
             quarantine_topic: None,
             ledger: None,
             resume_from: None,
+            bookmarks: None,
         }
     }
 
@@ -128,6 +130,21 @@ impl Settings {
         let quarantine = quarantine.map(|topic| (topic, "validate.quarantine_topic"));
         let all = [(&self.dead_letter_topic, "dead_letter.topic")].into_iter().chain(quarantine);
         all.filter(|_| self.uses_dead_letters()).collect()
+    }
+
+    /// Where replays of records of `source` go.
+    pub(crate) fn replay_topic(&self, source: &str) -> String {
+        own_topic(&format!("{}.{source}", self.group), "replay")
+    }
+
+    /// Where the outcomes of replays, and the actions of reviewers, go.
+    pub(crate) fn review_topic(&self) -> String {
+        own_topic(&self.group, "review")
+    }
+
+    /// The topics whose partitions are read beside those of `source`.
+    pub(crate) fn private_topics(&self, source: &str) -> Vec<String> {
+        Vec::from_iter(self.uses_dead_letters().then(|| self.replay_topic(source)))
     }
 
     pub(crate) fn problems(&self) -> Vec<Problem> {
@@ -172,9 +189,22 @@ impl Settings {
     }
 }
 
+/// A group's name can be longer than a topic's, and hold any characters.
+fn own_topic(owner: &str, purpose: &str) -> String {
+    let plain = format!("{owner}.{purpose}");
+    if is_topic_name(&plain) {
+        return plain;
+    }
+    let legible: String = owner.chars().filter(|&c| is_legal(c)).take(200).collect();
+    format!("{legible}-{:08x}.{purpose}", crc32fast::hash(owner.as_bytes()))
+}
+
+fn is_legal(character: char) -> bool {
+    character.is_ascii_alphanumeric() || "._-".contains(character)
+}
+
 fn is_topic_name(name: &str) -> bool {
-    let legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    (1..=249).contains(&name.len()) && name.chars().all(legal) && name != "." && name != ".."
+    (1..=249).contains(&name.len()) && name.chars().all(is_legal) && name != "." && name != ".."
 }
 
 fn not_a_topic_name(name: &str) -> String {

@@ -141,7 +141,7 @@ impl Status {
             state: partitions.iter().map(|partition| partition.state).max().unwrap_or_default(),
             applied: totals.applied.saturating_sub(skipped_by_sink),
             dead_lettered: totals.dead_lettered,
-            skipped: totals.skipped + skipped_by_sink + shared.skipped.load(Relaxed),
+            skipped: totals.skipped + skipped_by_sink,
             failed_calls: totals.failed_calls,
             rebalances: shared.rebalances.load(Relaxed),
             lag,

@@ -8,10 +8,12 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use parking_lot::Mutex;
 use weirline_core::{Checkpoint, Lineage};
 
-use crate::Failure;
+use crate::{Failure, Position};
 
 pub(crate) type ReadLedger =
     Arc<dyn Fn(&str) -> Result<Vec<LedgerPosition>, Failure> + Send + Sync>;
+
+pub(crate) type ReadBookmarks = Arc<dyn Fn() -> Result<Vec<Position>, Failure> + Send + Sync>;
 
 /// One member's hold on one partition. All of it is committed to Kafka before the first call.
 #[derive(Debug)]

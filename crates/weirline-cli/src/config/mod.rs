@@ -1,6 +1,7 @@
 //! The config file: what it may say, and the engine and sink that follow from it.
 
 mod document;
+mod recovery;
 mod report;
 mod rules;
 mod sinks;
@@ -11,9 +12,12 @@ use std::path::Path;
 
 use toml::de::DeTable;
 use weirline::{Builder, Engine};
+use weirline_recovery::Recovery;
 use weirline_rules::Rules;
+use weirline_sinks::SqlOptions;
 
 use self::document::{Document, Section};
+pub(crate) use self::recovery::{DEFAULT_LISTEN, RecoveryConfig};
 use self::report::Mistake;
 pub(crate) use self::values::parse_duration;
 use self::values::{bytes, choice, duration, number, text, texts};
@@ -27,6 +31,7 @@ pub(crate) struct Config {
     pub(crate) sink: Sink,
     pub(crate) rules: Option<Rules>,
     pub(crate) has_remote_rules: bool,
+    pub(crate) recovery: RecoveryConfig,
 }
 
 impl Config {
@@ -42,6 +47,14 @@ impl Config {
             .map_err(|mistakes| Exit::bad_config(report::render(path, &source, mistakes)))
     }
 
+    pub(crate) fn recovery(&self) -> Recovery {
+        let recovery = Recovery::new(&self.engine, self.recovery.store.clone())
+            .rules(self.rules.clone().unwrap_or_default())
+            .needs_force(self.sink.sql_options().is_some_and(SqlOptions::replay_needs_force));
+        let recovery = self.recovery.max_replays.into_iter().fold(recovery, Recovery::max_replays);
+        self.recovery.topics.iter().fold(recovery, Recovery::topic)
+    }
+
     /// Paths in it are relative to `folder`.
     fn parse(source: &str, folder: &Path) -> Result<Self, Vec<Mistake>> {
         let (table, syntax_errors) = DeTable::parse_recoverable(source);
@@ -50,15 +63,14 @@ impl Config {
         let sink = sinks::read(&root, folder);
         let engine = engine(&root, sink.as_ref());
         let (rules, has_remote_rules) = rules::read(&root, folder);
-        for section in ["recovery", "admin"] {
-            root.not_built(section);
-        }
+        let recovery = recovery::read(&root.section("recovery"), folder, engine.client().topics());
+        root.not_built("admin");
         for problem in engine.problems() {
             document.complain_about(&problem.setting, &problem.message);
         }
         let mistakes = report::with_syntax_errors(source, &syntax_errors, document.finish());
         sink.filter(|_| mistakes.is_empty())
-            .map(|sink| Self { engine, sink, rules, has_remote_rules })
+            .map(|sink| Self { engine, sink, rules, has_remote_rules, recovery })
             .ok_or(mistakes)
     }
 }

@@ -113,6 +113,12 @@ pub(super) fn bytes(value: &DeValue<'_>) -> Result<usize, String> {
         .ok_or_else(|| r#"expected a size, such as "128MiB""#.into())
 }
 
+/// A name is not looked up, as reading a config makes no connection.
+pub(super) fn address(value: &DeValue<'_>) -> Result<std::net::SocketAddr, String> {
+    let address = scalar(value)?.trim().replacen("localhost:", "127.0.0.1:", 1).parse();
+    address.map_err(|_| r#"expected an IP address and a port, such as "127.0.0.1:9465""#.into())
+}
+
 pub(super) fn duration(value: &DeValue<'_>) -> Result<Duration, String> {
     parse_duration(&scalar(value)?)
 }

@@ -1,29 +1,42 @@
-//! `weirline demo`: the engine meets bad records, a hung call and an outage, on an embedded broker.
+//! `weirline demo`: bad records, a hung call, an outage and a replay, on an embedded broker.
 
 mod payments;
+mod review;
 mod stage;
 
 use std::time::Duration;
 
 use indicatif::ProgressBar;
 use weirline::{Engine, Handle, State, Status};
+use weirline_recovery::{Audit, Recovery, Store};
 use weirline_sinks::SqliteLedger;
 
 use self::payments::{Books, Trouble};
+use self::review::Desk;
 use self::stage::{DEAD_LETTERS, GROUP, PARTITIONS, Stage, TOPIC};
 use crate::exit::Exit;
-use crate::terminal;
+use crate::{recover, terminal};
 
 const PAYMENTS_PER_ACT: usize = 3000;
 const TIMEOUT: Duration = Duration::from_millis(700);
 const ATTEMPTS: u32 = 3;
 const OUTAGE: Duration = Duration::from_secs(3);
 
-pub(crate) fn play() -> Result<(), Exit> {
+const BAD_FILE: usize = 240;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Afterwards, keep everything running and serve the console, until Ctrl-C
+    #[arg(long)]
+    keep: bool,
+}
+
+pub(crate) fn play(options: &Options) -> Result<(), Exit> {
     terminal::start_logging("error", ProgressBar::hidden());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let wrong =
-        runtime.block_on(tell_story()).map_err(|error| Exit::failed(format!("{error:#}")))?;
+    let wrong = runtime
+        .block_on(tell_story(options.keep))
+        .map_err(|error| Exit::failed(format!("{error:#}")))?;
     match wrong {
         0 => Ok(()),
         _ => Err(Exit::check_failed(format!("{wrong} of the checks failed"))),
@@ -31,7 +44,7 @@ pub(crate) fn play() -> Result<(), Exit> {
 }
 
 /// Gives the number of checks that failed.
-async fn tell_story() -> anyhow::Result<usize> {
+async fn tell_story(keep: bool) -> anyhow::Result<usize> {
     let mut stage = Stage::new()?;
     let books = Books::new(stage.checker.clone())?;
     let engine = Engine::builder(stage.brokers(), GROUP)
@@ -42,7 +55,18 @@ async fn tell_story() -> anyhow::Result<usize> {
         .retry_attempts(ATTEMPTS)
         .retry_deadline(OUTAGE * 2 / 3)
         .dead_letter_topic(DEAD_LETTERS);
-    let engine = SqliteLedger::attach(payments::rules()?.apply_to(engine), &books.path);
+    let partner_rules = books.folder.path().join("partners.toml");
+    std::fs::write(&partner_rules, "[house-bank.fields]\n")?;
+    let rules = payments::rules(&partner_rules)?;
+    let store = Store::sqlite(books.folder.path().join("review.db"));
+    let recovery = Recovery::new(&engine, store).rules(rules.clone());
+    let (intake, desk) = (
+        recovery.engine(),
+        Desk { recovery: recovery.clone(), partner_rules, books: books.path.clone() },
+    );
+    let (intake_handle, recovering) = (intake.handle(), recovery.clone());
+    let recovering = tokio::spawn(async move { recovering.run(intake).await });
+    let engine = SqliteLedger::attach(rules.apply_to(engine), &books.path);
     let engine_handle = engine.handle();
     let sink = books.clone();
     let running = tokio::spawn(engine.run(move |record| sink.clone().book(record)));
@@ -54,9 +78,55 @@ async fn tell_story() -> anyhow::Result<usize> {
     bad_records(&mut stage, &watch).await?;
     hung_call(&mut stage, &watch).await?;
     outage(&mut stage, &watch, &books).await?;
+    let audit = bad_partner(&mut stage, &watch, desk).await?;
+    let status = watch.until(|status| status.lag == 0).await?;
+    let wrong = verify(&stage, &books, &status, &audit)?;
+    if keep {
+        explore(&mut stage, recovery).await?;
+    }
     engine_handle.stop();
+    intake_handle.stop();
     running.await??;
-    verify(&stage, &books, &engine_handle.status())
+    recovering.await??;
+    Ok(wrong)
+}
+
+async fn bad_partner(stage: &mut Stage, watch: &Watch, desk: Desk) -> anyhow::Result<Audit> {
+    println!(
+        "\n4. A bad partner. {BAD_FILE} more of its payments have dates that can be read in two ways."
+    );
+    let troubles = Vec::from_iter((0..BAD_FILE).map(|n| (n * 11, Trouble::AmbiguousDate)));
+    stage.produce(PAYMENTS_PER_ACT, &troubles).await?;
+    watch.until_settled(stage.produced).await?;
+    let letters = stage.troubles;
+    stage.new_dead_letters()?;
+    tokio::task::spawn_blocking(move || desk.review(letters)).await?
+}
+
+async fn explore(stage: &mut Stage, recovery: Recovery) -> anyhow::Result<()> {
+    let kinds = [Trouble::NegativeAmount, Trouble::NegativeAmount, Trouble::CutShort];
+    stage.produce(500, &Vec::from_iter((0..36).map(|n| (n * 13, kinds[n % 3])))).await?;
+    let console = recover::open_console(None, None, &[])?;
+    println!("\nMore payments have failed, for you to correct and replay. Ctrl-C ends the demo.");
+    println!("The console is at http://{}", console.address()?);
+    tokio::select! {
+        outcome = console.serve(recovery) => Ok(outcome?),
+        signal = tokio::signal::ctrl_c() => Ok(signal?),
+    }
+}
+
+/// Blocks until `check` gives something.
+fn wait_for<T>(
+    what: &str,
+    mut check: impl FnMut() -> anyhow::Result<Option<T>>,
+) -> anyhow::Result<T> {
+    for _ in 0..600 {
+        if let Some(found) = check()? {
+            return Ok(found);
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    anyhow::bail!("gave up waiting for {what}")
 }
 
 async fn bad_records(stage: &mut Stage, watch: &Watch) -> anyhow::Result<()> {
@@ -121,22 +191,30 @@ async fn outage(stage: &mut Stage, watch: &Watch, books: &Books) -> anyhow::Resu
     Ok(())
 }
 
-fn verify(stage: &Stage, books: &Books, status: &Status) -> anyhow::Result<usize> {
+fn verify(stage: &Stage, books: &Books, status: &Status, audit: &Audit) -> anyhow::Result<usize> {
     let verdict = stage.checker.verdict();
     let (produced, committed) = (stage.produced, stage.committed()?);
     let misplaced = verdict.reordered.len() + verdict.overlapped.len() + verdict.stale.len();
     let (rows, cents) = books.totals()?;
+    let good_cents = stage.cents - stage.lost_cause_cents;
     let checks = [
         (
-            rows as u64 == produced - stage.troubles && cents == stage.good_cents,
-            format!("{rows} rows hold {cents} of {} cents", stage.good_cents),
+            rows as u64 == produced - audit.pending.count && cents == good_cents,
+            format!("{rows} rows hold {cents} of {good_cents} cents"),
+        ),
+        (
+            audit.is_clean() && audit.source.count == produced,
+            format!(
+                "{} audited, {} missing, {} doubled",
+                audit.source.count, audit.missing.count, audit.doubled.count
+            ),
         ),
         (
             verdict.lost.is_empty(),
             format!(
-                "{produced} produced, {} applied, {} dead-lettered, {} lost",
+                "{produced} produced, {} applied, {} pending review, {} lost",
                 status.applied,
-                status.dead_lettered,
+                audit.pending.count,
                 verdict.lost.len()
             ),
         ),

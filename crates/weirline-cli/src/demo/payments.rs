@@ -1,6 +1,6 @@
 //! The demo's payments, and the handler that books them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +8,9 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use tempfile::TempDir;
 use weirline::{Failure, Record};
-use weirline_rules::{Document, FieldRule, FieldType, RuleError, Rules};
+use weirline_rules::{
+    Document, FieldRule, FieldType, Locator, PartnerSource, Partners, RuleError, Rules,
+};
 use weirline_sinks::SqliteLedger;
 use weirline_sinks::rusqlite::{self, Connection, TransactionBehavior};
 use weirline_testkit::{Checker, Place};
@@ -19,16 +21,33 @@ pub(super) enum Trouble {
     AmbiguousDate,
     Crash,
     Hang,
+    NegativeAmount,
 }
+
+impl Trouble {
+    pub(super) fn is_incurable(self) -> bool {
+        self != Self::AmbiguousDate
+    }
+}
+
+/// The partner whose dates can be read in two ways, until its rules say how.
+pub(super) const BAD_PARTNER: &str = "euro-pay";
+pub(super) const ITS_RULES: &str =
+    r#"occurred_at = { type = "timestamp", formats = ["%d/%m/%Y %H:%M"], zone = "Europe/Berlin" }"#;
 
 pub(super) fn payment(id: u64, trouble: Option<Trouble>) -> String {
     let is = |kind| trouble == Some(kind);
     let mut json = serde_json::json!({
         "id": id,
-        "cents": cents(id),
+        "cents": if is(Trouble::NegativeAmount) { -cents(id) } else { cents(id) },
         "instalments": if is(Trouble::Crash) { 0 } else { 1 },
-        "partner": if is(Trouble::Hang) { "slow-bank" } else { "house-bank" },
-        "occurred_at": if is(Trouble::AmbiguousDate) { "03/04/2026" } else { "2026-04-03T09:30:00Z" },
+        "partner": match trouble {
+            Some(Trouble::Hang) => "slow-bank",
+            Some(Trouble::AmbiguousDate) => BAD_PARTNER,
+            Some(Trouble::NegativeAmount) => "card-net",
+            _ => "house-bank",
+        },
+        "occurred_at": if is(Trouble::AmbiguousDate) { "03/04/2026 11:30" } else { "2026-04-03T09:30:00Z" },
     })
     .to_string();
     json.truncate(if is(Trouble::CutShort) { 20 } else { json.len() });
@@ -39,9 +58,11 @@ pub(super) fn cents(id: u64) -> i64 {
     100 + id as i64 * 37 % 50_000
 }
 
-pub(super) fn rules() -> Result<Rules, RuleError> {
+pub(super) fn rules(partners: &Path) -> Result<Rules, RuleError> {
+    let (id, source) = (Locator::Field("partner".into()), PartnerSource::File(partners.into()));
     let positive = FieldRule { min: Some("1".into()), ..FieldRule::of(FieldType::Integer) };
     Rules::default()
+        .partners(Partners { id, source, refresh: Duration::from_millis(100) })
         .field("cents", &positive)?
         .field("occurred_at", &FieldRule::of(FieldType::Timestamp))
 }
@@ -61,7 +82,7 @@ pub(super) struct Books {
     /// Another program's connection, which causes the outage.
     other: Mutex<Connection>,
     pub(super) path: PathBuf,
-    _folder: TempDir,
+    pub(super) folder: TempDir,
 }
 
 impl Books {
@@ -80,13 +101,7 @@ impl Books {
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF; PRAGMA busy_timeout = 0;
              CREATE TABLE payments (id INTEGER, cents INTEGER, first_instalment INTEGER, occurred_at TEXT)",
         )?;
-        Ok(Arc::new(Self {
-            checker,
-            writer: writer.into(),
-            other: other.into(),
-            path,
-            _folder: folder,
-        }))
+        Ok(Arc::new(Self { checker, writer: writer.into(), other: other.into(), path, folder }))
     }
 
     pub(super) fn set_locked(&self, locked: bool) -> rusqlite::Result<()> {
@@ -101,8 +116,9 @@ impl Books {
     }
 
     pub(super) async fn book(self: Arc<Self>, record: Record) -> Result<(), Failure> {
-        let call =
-            self.checker.begin([Place::new(record.topic(), record.partition(), record.offset())]);
+        // A replay has left its key's order, and the audit is what checks it.
+        let place = Place::new(record.topic(), record.partition(), record.offset());
+        let call = self.checker.begin(record.replay().is_none().then_some(place));
         let payment: Payment = record.json()?;
         let occurred_at =
             Document::of(&record)?.require("occurred_at")?.timestamp().map_err(Failure::reject)?;

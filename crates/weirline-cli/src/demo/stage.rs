@@ -24,7 +24,9 @@ pub(super) struct Stage {
     pub(super) checker: Checker,
     pub(super) produced: u64,
     pub(super) troubles: u64,
-    pub(super) good_cents: i64,
+    pub(super) cents: i64,
+    /// Of payments that the demo never replays.
+    pub(super) lost_cause_cents: i64,
     dead_letters_read: i64,
     producer: FutureProducer,
     onlooker: BaseConsumer,
@@ -36,13 +38,17 @@ impl Stage {
         let cluster = MockCluster::new(1)?;
         cluster.create_topic(TOPIC, PARTITIONS, 1)?;
         cluster.create_topic(DEAD_LETTERS, 1, 1)?;
+        // The embedded broker creates no topic for a client.
+        cluster.create_topic(&format!("{GROUP}.review"), 1, 1)?;
+        cluster.create_topic(&format!("{GROUP}.{TOPIC}.replay"), PARTITIONS, 1)?;
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", cluster.bootstrap_servers());
         Ok(Self {
             checker: Checker::default(),
             produced: 0,
             troubles: 0,
-            good_cents: 0,
+            cents: 0,
+            lost_cause_cents: 0,
             dead_letters_read: 0,
             producer: config.clone().set("enable.idempotence", "true").create()?,
             onlooker: config
@@ -75,7 +81,9 @@ impl Stage {
                 .key(&key)
                 .payload(&value);
             sent.push((self.producer.send_result(record).map_err(|(error, _)| error)?, key));
-            self.good_cents += if trouble.is_none() { cents(self.produced) } else { 0 };
+            self.cents += cents(self.produced);
+            self.lost_cause_cents +=
+                if trouble.is_some_and(Trouble::is_incurable) { cents(self.produced) } else { 0 };
             self.produced += 1;
         }
         self.troubles += troubles.len() as u64;

@@ -47,10 +47,12 @@ impl Calls {
         self.places[place as usize].started_at
     }
 
-    pub(super) fn cut_off(&mut self, choose: impl Fn(usize, &Call) -> bool) {
-        for (place, call) in self.places.iter_mut().enumerate() {
-            call.cut_off |= choose(place, call);
-        }
+    pub(super) fn cut_off(&mut self, place: u32) {
+        (self.places[place as usize].cut_off, self.check_at) = (true, Time::ZERO);
+    }
+
+    pub(super) fn cut_off_all_of(&mut self, partition: PartitionId) {
+        self.places.iter_mut().for_each(|call| call.cut_off |= call.partition == partition);
         self.check_at = Time::ZERO;
     }
 
@@ -99,6 +101,9 @@ impl<C: Chunk> Scheduler<C> {
         now: Time,
         records: &mut impl Extend<C::Record>,
     ) -> Option<CallId> {
+        if let Some(host) = self.partitions[index].records.host {
+            self.open_guest(index, host);
+        }
         let partition = &mut self.partitions[index];
         let is_probe = partition.breaker.next_probe().is_some();
         // Records that keep failing prove nothing as probes, and may not fill every slot.
@@ -170,14 +175,18 @@ impl<C: Chunk> Scheduler<C> {
     fn call_succeeded(&mut self, place: usize, skipped: usize, now: Time) {
         let call = &self.calls.places[place];
         let partition = &mut self.partitions[call.partition.index];
-        for some in call.slots.chunks(64) {
-            // As in `warm`: a batch's lanes have left the cache while it ran.
-            if some.len() > 1 {
-                some.iter().for_each(|&slot| _ = black_box(partition.records.is_head(slot)));
+        if partition.records.host.is_some() {
+            self.effects.push(partition.await_receipts(&call.slots));
+        } else {
+            for some in call.slots.chunks(64) {
+                // As in `warm`: a batch's lanes have left the cache while it ran.
+                if some.len() > 1 {
+                    some.iter().for_each(|&slot| _ = black_box(partition.records.is_head(slot)));
+                }
+                some.iter().for_each(|&slot| partition.records.settle(slot));
             }
-            some.iter().for_each(|&slot| partition.records.settle(slot));
+            partition.records.shrink(self.spare_slots);
         }
-        partition.records.shrink(self.spare_slots);
         let applied = (call.slots.len() - skipped) as u64;
         partition.applied += applied;
         partition.progress_at = now;

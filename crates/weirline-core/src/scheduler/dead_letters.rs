@@ -59,11 +59,6 @@ impl<C: Chunk> Scheduler<C> {
         }
     }
 
-    /// Whether a dead letter is still to be published.
-    pub fn awaits(&self, ticket: Ticket) -> bool {
-        self.is_in(ticket, State::Publishing)
-    }
-
     /// Permits `count` more dead letters, beyond what successes have paid for.
     pub fn allow_dead_letters(&mut self, count: u64) {
         self.tokens = self.tokens.saturating_add(count);
@@ -90,7 +85,7 @@ impl<C: Chunk> Scheduler<C> {
         let records = &self.assigned(id).ok_or(EvictError::NotInHand)?.records;
         let slot = records.window.slots().find(|&slot| records.window.offset(slot) == offset);
         let slot = slot.ok_or(EvictError::NotInHand)?;
-        if !records.is_head(slot) {
+        if !records.is_head(slot) || records.window[slot].state == State::Queued {
             return Err(EvictError::Queued);
         }
         match records.window[slot].state {
@@ -98,7 +93,7 @@ impl<C: Chunk> Scheduler<C> {
             State::Halted => return Err(EvictError::NotInHand),
             State::Running(place) => {
                 self.partitions[id.index].records.window[slot].evicted = true;
-                self.calls.cut_off(|other, _| other == place as usize);
+                self.calls.cut_off(place);
             }
             state => {
                 self.partitions[id.index].parked -= usize::from(state == State::Parked);
@@ -114,6 +109,10 @@ impl<C: Chunk> Scheduler<C> {
         let ticket = self.ticket(index, slot);
         let partition = &mut self.partitions[index];
         match self.policy.dead_letter {
+            // A guest's record has been paid for once.
+            DeadLetterPolicy::Continue if partition.records.host.is_some() => {
+                self.publish(ticket, self.casualty(index, slot));
+            }
             DeadLetterPolicy::Continue => {
                 partition.records.window[slot].state = State::Parked;
                 partition.parked += 1;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::calls::Call;
-use super::{Effect, Scheduler};
+use super::{Assigned, Effect, Scheduler};
 use crate::breaker::Breaker;
 use crate::evidence::Case;
 use crate::partition::State;
@@ -82,7 +82,8 @@ impl<C: Chunk> Scheduler<C> {
 
     fn retry_or_give_up(&mut self, call: &Call, fault: &Fault, now: Time) {
         let (index, slot) = (call.partition.index, call.slots[0]);
-        let alone = self.has_one_thing_to_try();
+        let case = self.partitions[index].records.window[slot].case();
+        let alone = !case.has_evidence() && self.has_one_thing_to_try();
         let case = self.partitions[index].records.window[slot].case();
         if self.judge.convicts(case, call.mark, now, &self.policy.retry, alone) {
             return self.give_up(index, slot);
@@ -95,11 +96,11 @@ impl<C: Chunk> Scheduler<C> {
     }
 
     fn has_one_thing_to_try(&self) -> bool {
-        let mut found = 0;
-        self.partitions.iter().all(|(_, partition)| {
-            found += partition.records.independent() - partition.parked - partition.publishing;
-            found <= 1
-        })
+        let sum = |count: fn(&Assigned<C>) -> usize| {
+            self.partitions.iter().map(|(_, partition)| count(partition)).sum::<usize>()
+        };
+        sum(|partition| partition.records.independent())
+            <= 1 + sum(|partition| partition.parked + partition.publishing)
     }
 
     /// Narrows a failed batch down to the records at fault. Only one that fails alone is judged.

@@ -3,6 +3,7 @@
 mod calls;
 mod dead_letters;
 mod failures;
+mod guests;
 mod report;
 
 use std::collections::VecDeque;
@@ -12,6 +13,7 @@ use slab::Slab;
 
 pub use calls::CallId;
 pub use dead_letters::{Casualty, EvictError, Ticket};
+pub use guests::Receipts;
 pub use report::{Blocker, PartitionReport, Totals};
 
 use crate::breaker::Breaker;
@@ -35,6 +37,8 @@ pub struct PartitionId {
 pub enum Effect<R> {
     /// Publish a dead letter, then call [`Scheduler::dead_letter_confirmed`].
     DeadLetter(Ticket, Casualty<R>),
+    /// Publish that a guest's records have run, then call [`Scheduler::receipts_confirmed`].
+    Receipts(Receipts, Vec<R>),
     /// Call [`Scheduler::wake`] at this time. It replaces the partition's earlier request.
     WakeAt(PartitionId, Time),
     /// A draining partition has nothing in flight any more.
@@ -65,6 +69,8 @@ struct Assigned<C> {
     progress_at: Time,
     parked: usize,
     publishing: usize,
+    /// Calls whose receipts are not confirmed yet.
+    receipts: usize,
     applied: u64,
     dead_lettered: u64,
 }
@@ -132,6 +138,7 @@ impl<C: Chunk> Scheduler<C> {
             progress_at: now,
             parked: 0,
             publishing: 0,
+            receipts: 0,
             applied: 0,
             dead_lettered: 0,
         });
@@ -186,12 +193,13 @@ impl<C: Chunk> Scheduler<C> {
         });
     }
 
-    /// Forgets a partition. Its running calls become [overdue](Self::overdue).
+    /// Forgets a partition, with all that share its lanes. Their running calls become
+    /// [overdue](Self::overdue).
     pub fn remove(&mut self, id: PartitionId) {
-        if self.assigned(id).is_some() {
+        for id in self.family(id) {
             let partition = self.partitions.remove(id.index);
             self.turns.remove_partition(id.index, &partition.seat);
-            self.calls.cut_off(|_, call| call.partition == id);
+            self.calls.cut_off_all_of(id);
         }
     }
 
@@ -223,6 +231,9 @@ impl<C: Chunk> Scheduler<C> {
 
     /// Puts a partition that has changed in line for a slot, on a timer, or out of its drain.
     fn reconsider(&mut self, index: usize, now: Time) {
+        if !self.partitions[index].records.passes.is_empty() {
+            self.pass_turns(index, now);
+        }
         let partition = &mut self.partitions[index];
         let mut wake_at = partition.records.next_due();
         let wants_call = partition.wants_call();
@@ -236,7 +247,8 @@ impl<C: Chunk> Scheduler<C> {
             partition.wake_at = Some(at);
             self.effects.push(Effect::WakeAt(partition.id, at));
         }
-        if partition.draining && !wants_call && partition.seat.running + partition.publishing == 0 {
+        let in_flight = || partition.seat.running + partition.publishing + partition.receipts;
+        if partition.draining && !wants_call && in_flight() == 0 {
             partition.draining = false;
             partition.records.close_at(i64::MIN);
             // A dead letter published after the last commit would be published again.

@@ -42,6 +42,16 @@ impl Slot {
     fn key(self) -> usize {
         self.0.get() as usize - 1
     }
+
+    /// Stands in a lane for the records of the guest at `index`. No record's slot is that high.
+    pub(crate) fn of_guest(index: usize) -> Self {
+        Self::new((u32::MAX - 1) as usize - index)
+    }
+
+    #[inline]
+    pub(crate) fn guest(self) -> Option<usize> {
+        (self.0.get() > u32::MAX / 2).then(|| (u32::MAX - self.0.get()) as usize)
+    }
 }
 
 struct Stored<C> {

@@ -62,6 +62,7 @@ fn every_run_is_safe_and_drains() {
         "stop",
         "skipped by metadata",
         "repeat",
+        "receipt",
     ] {
         assert!(total.0.get(name).is_some_and(|&count| count > runs / 200), "too few of {name}");
     }

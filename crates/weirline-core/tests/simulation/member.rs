@@ -92,6 +92,18 @@ impl World {
                 }
                 member.scheduler.dead_letter_confirmed(ticket, now);
             }
+            Task::ConfirmReceipts(receipts, records) => {
+                let member = &mut self.members[who];
+                if let Some(partition) = member.partition_of(receipts.partition) {
+                    let owned = member.owned.get_mut(&partition).expect("just found");
+                    owned.settled.extend(records.iter().map(|id| id.index));
+                    owned.unconfirmed -= 1;
+                    records
+                        .iter()
+                        .for_each(|id| self.log[partition].records[id.index].settled = true);
+                }
+                member.scheduler.receipts_confirmed(receipts, now);
+            }
             Task::Commit(id) => {
                 if let Some(partition) = self.members[who].partition_of(id) {
                     self.commit(who, partition);
@@ -101,7 +113,7 @@ impl World {
             }
             Task::Release(id) => {
                 if let Some(partition) = self.members[who].partition_of(id) {
-                    self.commit(who, partition);
+                    self.family(partition).into_iter().for_each(|each| self.commit(who, each));
                     self.drop_partition(who, partition);
                 }
             }
@@ -109,11 +121,17 @@ impl World {
     }
 
     pub(crate) fn assign(&mut self, who: usize, partition: usize) {
+        let is_guest = self.is_guest(partition);
         let (log, member) = (&self.log[partition], &mut self.members[who]);
         let start =
             Checkpoint::from_commit(log.commit.0, log.commit.1.as_bytes()).expect("our own");
         self.tally.count_if("skipped by metadata", !start.done.is_empty());
-        let id = member.scheduler.assign(start.clone(), self.now);
+        let id = if is_guest {
+            let host = member.owned[&0].id;
+            member.scheduler.assign_guest(host, start.clone(), self.now).expect("it has a host")
+        } else {
+            member.scheduler.assign(start.clone(), self.now)
+        };
         let (next_fetch, settled, condemned) =
             (log.index_from(start.offset), BTreeSet::new(), BTreeSet::new());
         let owned = Owned {
@@ -133,21 +151,26 @@ impl World {
     }
 
     pub(crate) fn hand_over(&mut self, who: usize, partition: usize) {
-        let member = &mut self.members[who];
-        let owned = member.owned.get_mut(&partition).expect("it is owned");
-        if !std::mem::replace(&mut owned.draining, true) {
-            let id = owned.id;
-            member.scheduler.drain(id, self.now);
-            self.later(who, 0..1500, Task::Release(id));
+        for partition in self.family(partition) {
+            let member = &mut self.members[who];
+            let owned = member.owned.get_mut(&partition).expect("it is owned");
+            if !std::mem::replace(&mut owned.draining, true) {
+                let id = owned.id;
+                member.scheduler.drain(id, self.now);
+                self.later(who, 0..1500, Task::Release(id));
+            }
         }
     }
 
     pub(crate) fn drop_partition(&mut self, who: usize, partition: usize) {
-        let member = &mut self.members[who];
-        member.scheduler.remove(member.owned.remove(&partition).expect("it is owned").id);
-        member.oracle.forget(partition);
-        if member.lease_ends.is_none() {
-            self.schedule(0..50, Event::Assign(partition));
+        for partition in self.family(partition) {
+            let member = &mut self.members[who];
+            let Some(owned) = member.owned.remove(&partition) else { return };
+            member.scheduler.remove(owned.id);
+            member.oracle.forget(partition);
+            if member.lease_ends.is_none() {
+                self.schedule(0..50, Event::Assign(partition));
+            }
         }
     }
 
@@ -196,7 +219,7 @@ impl World {
     }
 
     fn publish(&mut self, who: usize, ticket: Ticket, record: Id) {
-        if !self.members[who].scheduler.awaits(ticket) {
+        if self.members[who].partition_of(ticket.partition).is_none() {
             return;
         }
         let is_shaky = self.now < self.weather.acks_lost_until;
@@ -246,14 +269,23 @@ impl World {
 
     fn carry_out_effects(&mut self, who: usize) {
         for effect in self.members[who].scheduler.take_effects() {
+            let is_free = matches!(&effect, Effect::DeadLetter(_, bad) if self.is_guest(bad.record.partition));
             let member = &mut self.members[who];
             match effect {
+                Effect::Receipts(receipts, records) => {
+                    let owned = member.owned.get_mut(&records[0].partition).expect("it is owned");
+                    owned.unconfirmed += 1;
+                    self.tally.count("receipt");
+                    let wait =
+                        if self.now < self.weather.acks_lost_until { 0..3000 } else { 0..10 };
+                    self.later(who, wait, Task::ConfirmReceipts(receipts, records));
+                }
                 Effect::DeadLetter(ticket, casualty) => {
                     let owned =
                         member.owned.get_mut(&casualty.record.partition).expect("it is owned");
                     owned.condemned.insert(casualty.record.index);
                     owned.unconfirmed += 1;
-                    self.tally.count(member.oracle.gives_up(&casualty, true));
+                    self.tally.count(member.oracle.gives_up(&casualty, !is_free));
                     self.later(who, 0..10, Task::Publish(ticket, casualty.record));
                 }
                 Effect::WakeAt(id, at) => {
@@ -269,7 +301,10 @@ impl World {
                     let owned = member.owned.get_mut(&partition).expect("just found");
                     assert_eq!(owned.unconfirmed, 0, "drained with a dead letter unconfirmed");
                     owned.drained = true;
-                    self.later(who, 0..5, Task::Release(id));
+                    let owned = &self.members[who].owned;
+                    if self.family(partition).iter().all(|each| owned[each].drained) {
+                        self.later(who, 0..5, Task::Release(id));
+                    }
                 }
                 Effect::BadRecord(casualty) | Effect::Fatal(casualty) => {
                     // Someone mends the handler, and starts the process again.
@@ -291,6 +326,14 @@ impl World {
         assert!(!owned.paused && !owned.drained, "a call started in a partition that is held");
         assert!(!owned.draining || member.stopping, "a call started during a hand-over");
         assert!(records.is_sorted() && records.iter().all(|id| id.partition == partition));
+        let family = self.family(partition);
+        let others = member.calls.iter().flat_map(|call| &call.records);
+        for other in others.filter(|id| id.partition != partition && family.contains(&id.partition))
+        {
+            let lane = self.log[other.partition].records[other.index].lane;
+            let overlaps = lane.is_some() && records.iter().any(|id| log[id.index].lane == lane);
+            assert!(!overlaps, "{records:?} started beside {other:?}, in one lane");
+        }
         for &Id { index, .. } in &records {
             let is_done = |index: usize| {
                 owned.settled.contains(&index) || covers(&owned.start, log[index].offset)
@@ -334,17 +377,17 @@ impl World {
                 self.now,
             );
         };
+        let needs_receipt = self.is_guest(partition);
+        let member = &mut self.members[who];
         let before = backing_off(member, &call);
         member.scheduler.finish_call(id, outcome.clone().map(|()| 0).map_err(Box::new), self.now);
         let Err(fault) = outcome else {
             member.oracle.call_succeeds(call.start, &call.records);
-            member
-                .owned
-                .get_mut(&partition)
-                .expect("it is owned")
-                .settled
-                .extend(call.records.iter().map(|id| id.index));
-            call.records.iter().for_each(|id| self.log[partition].records[id.index].settled = true);
+            let owned = member.owned.get_mut(&partition).expect("it is owned");
+            for &Id { index, .. } in call.records.iter().filter(|_| !needs_receipt) {
+                owned.settled.insert(index);
+                self.log[partition].records[index].settled = true;
+            }
             return call.watched.applied();
         };
         member.oracle.call_fails(call.start, &call.records, &fault, self.now);
@@ -352,25 +395,33 @@ impl World {
         if let (&[record], true) = (&call.records[..], is_given_up) {
             member.owned.get_mut(&partition).expect("it is owned").condemned.insert(record.index);
             if fault.kind == FailureKind::Retry && !self.evicted.contains(&record) {
-                let others = self.lanes_to_try(who);
+                let others = self.lanes_to_try(who, record);
                 self.members[who].oracle.stops_retrying(record, others);
             }
         }
     }
 
-    /// Records that have been fetched, have their turn, and have not been given up on.
-    fn lanes_to_try(&self, who: usize) -> usize {
-        let in_partition = |(&partition, owned): (&usize, &Owned)| {
-            let log = &self.log[partition].records;
-            let is_done = |index: usize| {
+    /// Lanes, other than that of `own`, with a record that has been fetched, has its turn, and has
+    /// not been given up on.
+    fn lanes_to_try(&self, who: usize, own: Id) -> usize {
+        let owned = &self.members[who].owned;
+        let heads = |&partition: &usize| {
+            let (log, owned) = (&self.log[partition].records, &owned[&partition]);
+            let is_done = move |index: usize| {
                 owned.settled.contains(&index) || covers(&owned.start, log[index].offset)
             };
-            let is_open = |&index: &usize| !is_done(index) && !owned.condemned.contains(&index);
             (0..owned.next_fetch)
-                .filter(is_open)
-                .filter(|&index| log[index].ahead.is_none_or(is_done))
-                .count()
+                .filter(move |&index| !is_done(index) && log[index].ahead.is_none_or(is_done))
+                .map(move |index| (Id { partition, index }, owned.condemned.contains(&index)))
         };
-        self.members[who].owned.iter().map(in_partition).sum()
+        let lane = |id: Id| {
+            let lane = self.log[id.partition].records[id.index].lane;
+            lane.map(|lane| (self.family(id.partition)[0], lane)).ok_or(id)
+        };
+        let mut lanes = BTreeMap::from([(lane(own), true)]);
+        for (id, is_shut) in owned.keys().flat_map(heads) {
+            *lanes.entry(lane(id)).or_default() |= is_shut;
+        }
+        lanes.values().filter(|is_shut| !**is_shut).count()
     }
 }

@@ -97,7 +97,7 @@ impl Oracle {
     }
 
     /// Checks that the scheduler had the right to give up on a record, and names the grounds.
-    pub(crate) fn gives_up(&mut self, casualty: &Casualty<Id>, is_published: bool) -> &'static str {
+    pub(crate) fn gives_up(&mut self, casualty: &Casualty<Id>, is_paid_for: bool) -> &'static str {
         let history = self.histories.entry(casualty.record).or_default();
         assert_eq!(casualty.outcome_unknown, history.timed_out, "a timeout is misreported");
         if &*casualty.class == "Evicted" {
@@ -105,7 +105,7 @@ impl Oracle {
             self.histories.values_mut().for_each(|history| history.not_before = Time::ZERO);
             return "eviction";
         }
-        if is_published {
+        if is_paid_for {
             self.tokens = self.tokens.checked_sub(1).expect("a dead letter was not paid for");
         }
         match history.last {

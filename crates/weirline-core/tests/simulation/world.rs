@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use weirline_core::{
-    CallId, DeadLetterPolicy, Fault, Ordering, PartitionId, Policy, RetryPolicy, Ticket, Time,
+    CallId, DeadLetterPolicy, Fault, Ordering, PartitionId, Policy, Receipts, RetryPolicy, Ticket,
+    Time,
 };
 use weirline_testkit::{Checker, Place};
 
@@ -30,6 +31,7 @@ pub(crate) enum Task {
     Wake(PartitionId),
     Publish(Ticket, Id),
     Confirm(Ticket, Id),
+    ConfirmReceipts(Receipts, Vec<Id>),
     Commit(PartitionId),
     Release(PartitionId),
 }
@@ -69,6 +71,8 @@ pub(crate) struct World {
     pub(crate) policy: Policy,
     pub(crate) metadata_limit: usize,
     pub(crate) log: Vec<Partition>,
+    /// The last so many partitions are guests of the first.
+    guests: usize,
     pub(crate) members: Vec<Member>,
     pub(crate) weather: Weather,
     /// No fault starts from this time on.
@@ -116,6 +120,10 @@ impl World {
             log: (0..partitions)
                 .map(|_| Partition::new(&mut rng, records.div_ceil(partitions), policy.ordering))
                 .collect(),
+            guests: match policy.dead_letter {
+                DeadLetterPolicy::Stop => 0,
+                _ => rng.usize(..partitions.min(3)),
+            },
             members: (0..rng.usize(2..=3)).map(|_| Member::new(policy, rng.u64(..), 0)).collect(),
             metadata_limit: [0, 30, 4096, 4096][rng.usize(..4)],
             calm_from: ms(rng.u64(300..5000)),
@@ -148,6 +156,18 @@ impl World {
         }
         world.at(world.calm_from, Event::Operate);
         world
+    }
+
+    pub(crate) fn is_guest(&self, partition: usize) -> bool {
+        partition >= self.log.len() - self.guests
+    }
+
+    /// The partitions that come and go with this one, the host first.
+    pub(crate) fn family(&self, partition: usize) -> Vec<usize> {
+        match partition == 0 || self.is_guest(partition) {
+            true => (0..self.log.len()).filter(|&p| p == 0 || self.is_guest(p)).collect(),
+            false => vec![partition],
+        }
     }
 
     pub(crate) fn place(&self, id: Id) -> Place {
@@ -211,6 +231,7 @@ impl World {
                     self.schedule(0..400, Event::Produce(partition));
                 }
             }
+            Event::Assign(partition) if self.is_guest(partition) => {}
             Event::Assign(partition) => {
                 let who = self.rng.usize(..self.members.len());
                 let member = &self.members[who];
@@ -220,7 +241,7 @@ impl World {
                 if self.members[who].lease_ends.is_some() || self.members[who].stopping {
                     return self.schedule(1..50, Event::Assign(partition));
                 }
-                self.assign(who, partition);
+                self.family(partition).into_iter().for_each(|each| self.assign(who, each));
             }
             Event::Reconnect(who) => self.reconnect(who),
             Event::Strike => self.strike(),

@@ -15,27 +15,30 @@ use crate::sql::quoted;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A PostgreSQL server, and how to reach it.
 #[derive(Clone)]
-pub(super) struct Server {
+pub struct PostgresServer {
     config: Config,
     tls: MakeTlsConnector,
 }
 
-pub(super) struct Connection {
-    pub(super) client: Client,
+/// A connection that closes when it is dropped.
+pub struct PostgresConnection {
+    /// Its client.
+    pub client: Client,
     driver: AbortHandle,
 }
 
 // Closing the socket rolls back what a cancelled call left open.
-impl Drop for Connection {
+impl Drop for PostgresConnection {
     fn drop(&mut self) {
         self.driver.abort();
     }
 }
 
-impl Server {
-    /// No message quotes the URL, which may hold a password.
-    pub(super) fn parse(url: &str) -> Result<Self, String> {
+impl PostgresServer {
+    /// Reads a URL as `psql` does. No message quotes it, as it may hold a password.
+    pub fn parse(url: &str) -> Result<Self, String> {
         // The client knows neither `sslrootcert` nor the modes that verify.
         let (address, query) = url.split_once('?').unwrap_or((url, ""));
         let is_tls_option =
@@ -96,19 +99,20 @@ impl Server {
         })
     }
 
-    pub(super) fn role(&self) -> String {
+    /// The role that it connects as, quoted for SQL.
+    pub fn role(&self) -> String {
         self.config.get_user().map_or("CURRENT_USER".into(), quoted)
     }
 
-    /// `patience` is how long the server lets a transaction of ours wait or sit idle. That frees
-    /// the locks of a member that has frozen.
-    pub(super) async fn connect(&self, patience: Duration) -> Result<Connection, Failure> {
+    /// Connects, on the current tokio runtime. `patience` is how long the server lets a statement
+    /// run or a transaction sit idle. That frees the locks of a process that has frozen.
+    pub async fn connect(&self, patience: Duration) -> Result<PostgresConnection, Failure> {
         let connecting =
             tokio::time::timeout(CONNECT_TIMEOUT, self.config.connect(self.tls.clone())).await;
         let (client, driver) = connecting
             .map_err(|_| Failure::unavailable("PostgreSQL does not answer"))?
             .map_err(broken)?;
-        let connection = Connection { client, driver: tokio::spawn(driver).abort_handle() };
+        let connection = PostgresConnection { client, driver: tokio::spawn(driver).abort_handle() };
         let limit = patience.as_millis().clamp(1, i32::MAX as u128);
         // A commit that a crash of the server could undo must not be acknowledged.
         let settings = format!(

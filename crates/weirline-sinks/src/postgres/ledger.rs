@@ -6,8 +6,8 @@ use tokio_postgres::{Client, Row, Transaction};
 use weirline::{Builder, Error, Failure, Record};
 
 use super::broken;
-use super::connection::Server;
-use crate::sql::ledger::{self, Claim, Parameter};
+use super::connection::PostgresServer;
+use crate::sql::ledger::{self, Claim, Entry, Parameter};
 
 /// Lets your own handler apply each record once, in its own PostgreSQL transaction.
 ///
@@ -38,7 +38,7 @@ pub struct PostgresLedger;
 impl PostgresLedger {
     /// Tells `engine` of the ledger in this database.
     pub fn attach(engine: Builder, url: &str) -> Result<Builder, Error> {
-        Ok(attach(engine, Server::parse(url).map_err(Error::Sink)?))
+        Ok(attach(engine, PostgresServer::parse(url).map_err(Error::Sink)?))
     }
 
     /// Gives those of one call's records that have not been applied, and notes them as applied
@@ -48,7 +48,9 @@ impl PostgresLedger {
         records: &[Record],
     ) -> Result<Vec<Record>, Failure> {
         create(transaction.client()).await?;
-        Ok(ledger::only_new(records, &claim(transaction.client(), records).await?))
+        let entry = claim(transaction.client(), records).await?;
+        let new = ledger::only_new(records, &entry.is_new);
+        record(transaction.client(), entry).await.map(|()| new)
     }
 
     /// Rejects the record for bad data or a broken constraint, and makes it wait for anything else.
@@ -57,7 +59,7 @@ impl PostgresLedger {
     }
 }
 
-pub(super) fn attach(engine: Builder, server: Server) -> Builder {
+pub(super) fn attach(engine: Builder, server: PostgresServer) -> Builder {
     engine.ledger(move |group| {
         server.ask(async |client| {
             if !exists(client).await? {
@@ -104,7 +106,10 @@ async fn query(client: &Client, sql: &str, parameters: &[Parameter]) -> Result<V
     client.query_typed(sql, &parameters.iter().map(typed).collect::<Vec<_>>()).await.map_err(broken)
 }
 
-pub(super) async fn claim(client: &Client, records: &[Record]) -> Result<Vec<bool>, Failure> {
+pub(super) async fn claim<'a>(
+    client: &Client,
+    records: &'a [Record],
+) -> Result<Entry<'a>, Failure> {
     let claim = Claim::new(records)?;
     let (read, key) = (format!("{} FOR UPDATE", ledger::READ), claim.key());
     let row = loop {
@@ -113,10 +118,18 @@ pub(super) async fn claim(client: &Client, records: &[Record]) -> Result<Vec<boo
             None => query(client, ledger::OPEN, &key).await?,
         };
     };
-    let (is_new, statements) = claim.settle((numbers(&row, 0), row.get(5)))?;
+    let stored = match claim.unapplied_query() {
+        Some((sql, parameters)) => query(client, &sql, &parameters).await?,
+        None => Vec::new(),
+    };
+    let stored = stored.iter().map(|range| range.get(0)..range.get(1)).collect();
+    claim.open((numbers(&row, 0), row.get(5)), stored)
+}
+
+pub(super) async fn record(client: &Client, entry: Entry<'_>) -> Result<(), Failure> {
     // A few at a time go out together, in the order in which they are first polled.
-    for group in statements.chunks(16) {
+    for group in entry.statements().chunks(16) {
         try_join_all(group.iter().map(|(sql, parameters)| query(client, sql, parameters))).await?;
     }
-    Ok(is_new)
+    Ok(())
 }

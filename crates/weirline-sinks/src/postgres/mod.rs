@@ -1,6 +1,7 @@
 //! Lands records in a PostgreSQL table.
 
 mod binary;
+mod books;
 mod catalog;
 mod connection;
 mod ledger;
@@ -14,7 +15,7 @@ use tokio_postgres::error::SqlState;
 use weirline::{Builder, Error, Failure, FailureKind, Record};
 
 use self::catalog::Target;
-use self::connection::{Connection, Server};
+pub use self::connection::{PostgresConnection, PostgresServer};
 pub use self::ledger::PostgresLedger;
 use crate::sql::{Delivery, SqlOptions};
 
@@ -28,9 +29,9 @@ const CONFLICT: &str = "Conflict";
 /// Lands records in a PostgreSQL table, in batches that give the same result as their rows one by
 /// one. An outage, a failover or a missing grant makes records wait.
 pub struct PostgresSink {
-    server: Server,
+    server: PostgresServer,
     options: SqlOptions,
-    idle: Mutex<Vec<Connection>>,
+    idle: Mutex<Vec<PostgresConnection>>,
     target: Mutex<Option<Arc<Target>>>,
     conflict_at: Mutex<Option<Instant>>,
 }
@@ -78,12 +79,17 @@ impl PostgresSink {
     /// Makes the sink, without connecting. `url` is as for `psql`.
     pub fn new(url: &str, options: SqlOptions) -> Result<Self, Error> {
         Ok(Self {
-            server: Server::parse(url).map_err(Error::Sink)?,
+            server: PostgresServer::parse(url).map_err(Error::Sink)?,
             options,
             idle: Mutex::default(),
             target: Mutex::default(),
             conflict_at: Mutex::default(),
         })
+    }
+
+    /// Its options.
+    pub fn options(&self) -> &SqlOptions {
+        &self.options
     }
 
     /// The tables and grants that the sink needs, as SQL for a site that lets it create nothing.
@@ -166,17 +172,21 @@ impl PostgresSink {
 
     async fn transact(
         &self,
-        connection: &Connection,
+        connection: &PostgresConnection,
         records: &[Record],
     ) -> Result<usize, Failure> {
         let client = &connection.client;
         let target = self.begin(client).await?;
-        let is_new = match self.options.delivery {
-            Delivery::ExactlyOnce => ledger::claim(client, records).await?,
-            Delivery::AtLeastOnce => vec![true; records.len()],
+        let entry = match self.options.delivery {
+            Delivery::ExactlyOnce => Some(ledger::claim(client, records).await?),
+            Delivery::AtLeastOnce => None,
         };
+        let is_new = entry.as_ref().map_or_else(|| vec![true; records.len()], |e| e.is_new.clone());
         let failed = |error| classify(&error, self.options.quote_errors);
         let written = write::apply(client, &target, records, &is_new, failed).await?;
+        if let Some(entry) = entry {
+            ledger::record(client, entry).await?;
+        }
         client.batch_execute("COMMIT").await.map_err(failed)?;
         Ok(written)
     }

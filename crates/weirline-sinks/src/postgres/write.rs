@@ -40,11 +40,13 @@ pub(super) async fn apply(
     {
         return rows.send(client, table).await.map_err(failed);
     }
+    let changes = table.changes(records, chosen)?;
+    if records[0].replay().is_some() && !table.only_appends() {
+        let changed = one_by_one(client, table, &changes).await.map_err(failed)?;
+        return Ok(table.report(records, chosen, &changed));
+    }
     let mut written = 0;
-    for run in table
-        .changes(records, chosen)?
-        .chunk_by(|a, b| std::mem::discriminant(a) == std::mem::discriminant(b))
-    {
+    for run in changes.chunk_by(|a, b| std::mem::discriminant(a) == std::mem::discriminant(b)) {
         let rows: Vec<Row<'_>> =
             run.iter().map(|(Change::Write(cells) | Change::Delete(cells))| &cells[..]).collect();
         let outcome = match run[0] {
@@ -113,19 +115,7 @@ async fn insert(client: &Client, table: &Table, mut rows: &[Row<'_>]) -> Result<
             &rows[..rows.len().min((MOST_PARAMETERS / table.columns.len()).clamp(1, 256))],
         );
         let (part, rest) = rows.split_at(1 << fitting.ilog2());
-        let (mut values, mut parameters) = (String::new(), Vec::new());
-        for row in part {
-            values += if values.is_empty() { "(" } else { ",(" };
-            for (column, cell) in table.columns.iter().zip(*row) {
-                parameters.extend(is_given(cell).then_some(Parameter(&column.kind, cell)));
-                if is_given(cell) {
-                    write!(values, "${},", parameters.len()).expect("a string takes it")
-                } else {
-                    values += "DEFAULT,"
-                }
-            }
-            values.replace_range(values.len() - 1.., ")");
-        }
+        let (values, parameters) = values(table, part);
         if !prepared.contains_key(&values) {
             prepared.insert(
                 values.clone(),
@@ -136,6 +126,62 @@ async fn insert(client: &Client, table: &Table, mut rows: &[Row<'_>]) -> Result<
         rows = rest;
     }
     Ok(written)
+}
+
+/// The rest of a `VALUES` clause, and its parameters.
+fn values<'a>(table: &'a Table, rows: &[Row<'a>]) -> (String, Vec<Parameter<'a>>) {
+    let (mut values, mut parameters) = (String::new(), Vec::new());
+    for row in rows {
+        values += if values.is_empty() { "(" } else { ",(" };
+        for (column, cell) in table.columns.iter().zip(*row) {
+            parameters.extend(is_given(cell).then_some(Parameter(&column.kind, cell)));
+            if is_given(cell) {
+                write!(values, "${},", parameters.len()).expect("a string takes it")
+            } else {
+                values += "DEFAULT,"
+            }
+        }
+        values.replace_range(values.len() - 1.., ")");
+    }
+    (values, parameters)
+}
+
+/// Says of each change whether the table took it, which a statement for many would not.
+async fn one_by_one(
+    client: &Client,
+    table: &Table,
+    changes: &[Change<'_>],
+) -> Result<Vec<bool>, Error> {
+    let (mut prepared, mut changed) = (foldhash::HashMap::default(), Vec::new());
+    // A few at a time go out together, in the order in which they are first polled.
+    for group in changes.chunks(30) {
+        let mut requests = Vec::new();
+        for change in group {
+            let (values, parameters) = match change {
+                Change::Write(row) => values(table, &[row]),
+                Change::Delete(key) => (String::new(), key_parameters(table, key)),
+            };
+            let is_delete = values.is_empty();
+            if !prepared.contains_key(&values) {
+                let sql = if is_delete {
+                    table.delete()
+                } else {
+                    table.insert(table.columns.iter(), &values)
+                };
+                prepared.insert(values.clone(), client.prepare(&sql).await?);
+            }
+            let statement = prepared[&values].clone();
+            requests.push(async move {
+                Ok::<_, Error>(client.execute_raw(&statement, parameters).await? > 0 || is_delete)
+            });
+        }
+        changed.extend(try_join_all(requests).await?);
+    }
+    Ok(changed)
+}
+
+fn key_parameters<'a>(table: &'a Table, key: Row<'a>) -> Vec<Parameter<'a>> {
+    table.keys().zip(key).map(|((_, column), cell)| Parameter(&column.kind, cell)).collect()
 }
 
 /// How many rows, at least one, come before a key repeats: one upsert cannot touch a row twice.
@@ -151,14 +197,7 @@ fn distinct_prefix(table: &Table, rows: &[Row<'_>]) -> usize {
 
 async fn delete(client: &Client, table: &Table, keys: &[Row<'_>]) -> Result<usize, Error> {
     let statement = client.prepare(&table.delete()).await?;
-    let one = |key| {
-        let parameters: Vec<_> = table
-            .keys()
-            .zip(key)
-            .map(|((_, column), cell)| Parameter(&column.kind, cell))
-            .collect();
-        client.execute_raw(&statement, parameters)
-    };
+    let one = |key| client.execute_raw(&statement, key_parameters(table, key));
     // Deletes in a row can be sent together, as their order among themselves changes nothing.
     Ok(try_join_all(keys.iter().copied().map(one)).await?.len())
 }

@@ -113,7 +113,7 @@ impl<'a> Input<'a> {
         })
     }
 
-    fn decimal(self) -> Result<Decimal, Misfit> {
+    pub(super) fn decimal(self) -> Result<Decimal, Misfit> {
         Decimal::parse(&self.text()?).ok_or_else(|| expected("a number"))
     }
 

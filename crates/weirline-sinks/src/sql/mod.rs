@@ -1,5 +1,6 @@
 //! What the PostgreSQL and SQLite sinks share: from records to rows, statements and the ledger.
 
+pub(crate) mod books;
 pub(crate) mod cell;
 pub(crate) mod ledger;
 pub(crate) mod table;
@@ -81,6 +82,11 @@ impl SqlOptions {
             timeout: Duration::from_secs(30),
             quote_errors: true,
         }
+    }
+
+    /// Whether a replay could overwrite what a later record wrote, and so has to be forced.
+    pub fn replay_needs_force(&self) -> bool {
+        self.mode == Mode::Upsert && self.version.is_none()
     }
 
     /// What is wrong with the options themselves, each with the name of its option.

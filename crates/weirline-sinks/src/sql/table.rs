@@ -1,6 +1,6 @@
 //! A table's columns, how a record fills them, and the statements that write them.
 
-use weirline::{Failure, Record};
+use weirline::{Failure, Record, ReplayOutcome};
 use weirline_rules::{Document, Kind};
 
 use super::cell::{Cell, Input, Type};
@@ -58,10 +58,16 @@ pub(crate) struct Table {
     /// Quoted.
     pub(crate) name: String,
     pub(crate) columns: Vec<Column>,
-    sources: Vec<Source>,
+    pub(super) sources: Vec<Source>,
     /// A column takes the whole value.
     keeps_value: bool,
-    options: SqlOptions,
+    pub(super) options: SqlOptions,
+}
+
+fn unforced() -> Failure {
+    let why =
+        "the upsert has no version to go by, so this could undo a later record; force the replay";
+    Failure::reject(why).class("ReplayNeedsForce")
 }
 
 impl Table {
@@ -138,6 +144,7 @@ impl Table {
             cells.clear();
             let fitted;
             (fitted, change) = match record.value() {
+                _ if self.lacks_force(record) => (Err(unforced()), Change::Write(cells)),
                 Some(_) => (self.fill_row(record, &mut cells), Change::Write(cells)),
                 None if self.upserts() => {
                     (self.key_of(record).map(|key| cells = key), Change::Delete(cells))
@@ -158,6 +165,49 @@ impl Table {
         first.map_or(Ok(()), |failure| Err(failure.blame(misfits)))
     }
 
+    /// A tombstone has no version for a guard to go by.
+    fn lacks_force(&self, record: &Record) -> bool {
+        record.replay().is_some_and(|replay| !replay.is_forced())
+            && (self.options.replay_needs_force() || (self.upserts() && record.value().is_none()))
+    }
+
+    /// Tells the replays among the chosen records whether their changes were taken, and counts
+    /// those that were.
+    pub(crate) fn report(&self, records: &[Record], chosen: &[bool], taken: &[bool]) -> usize {
+        let changers = (records.iter().zip(chosen))
+            .filter(|(record, chosen)| **chosen && (record.value().is_some() || self.upserts()));
+        for (replay, &is_taken) in changers.map_while(|(record, _)| record.replay()).zip(taken) {
+            replay.report(if is_taken {
+                ReplayOutcome::Applied
+            } else {
+                ReplayOutcome::Superseded
+            });
+        }
+        taken.iter().filter(|is_taken| **is_taken).count()
+    }
+
+    /// What a record has for a column.
+    #[inline(always)]
+    pub(crate) fn input<'a>(
+        column: &Column,
+        source: &Source,
+        record: &'a Record,
+        document: Option<&Document<'a>>,
+    ) -> Result<Option<Input<'a>>, Failure> {
+        Ok(match source {
+            Source::Field(path) => document.and_then(|json| json.get(path)).map(Input::Json),
+            Source::Topic => Some(Input::Raw(record.topic().as_bytes())),
+            Source::Partition => Some(Input::Number(record.partition().into())),
+            Source::Offset => Some(Input::Number(record.offset())),
+            Source::Key => record.key().map(Input::Raw),
+            Source::Value if matches!(column.kind, Type::Json { .. } | Type::NumberishJson) => {
+                Some(Input::Raw(record.json_bytes()?))
+            }
+            Source::Value => record.value().map(Input::Raw),
+            Source::Timestamp => record.timestamp().map(Input::Milliseconds),
+        })
+    }
+
     fn fill_row<'a>(&self, record: &'a Record, cells: &mut Vec<Cell<'a>>) -> Result<(), Failure> {
         let keeps_value = self.keeps_value;
         let needs_fields = || {
@@ -173,22 +223,8 @@ impl Table {
         let mut has_content = keeps_value;
         cells.reserve_exact(self.columns.len());
         for (column, source) in self.columns.iter().zip(&self.sources) {
-            let input = match source {
-                Source::Field(path) => document
-                    .as_ref()
-                    .and_then(|json| json.get(path))
-                    .map(Input::Json)
-                    .inspect(|_| has_content = true),
-                Source::Topic => Some(Input::Raw(record.topic().as_bytes())),
-                Source::Partition => Some(Input::Number(record.partition().into())),
-                Source::Offset => Some(Input::Number(record.offset())),
-                Source::Key => record.key().map(Input::Raw),
-                Source::Value if matches!(column.kind, Type::Json { .. } | Type::NumberishJson) => {
-                    Some(Input::Raw(record.json_bytes()?))
-                }
-                Source::Value => record.value().map(Input::Raw),
-                Source::Timestamp => record.timestamp().map(Input::Milliseconds),
-            };
+            let input = Self::input(column, source, record, document.as_ref())?;
+            has_content |= matches!(input, Some(Input::Json(_)));
             let cell = match input {
                 Some(input) => {
                     column.kind.fit(input).map_err(|misfit| misfit.in_column(&column.name))?
@@ -219,7 +255,7 @@ impl Table {
     }
 
     /// The Kafka key is a JSON object with the key's fields, or the value of a key of one column.
-    fn key_of<'a>(&self, record: &'a Record) -> Result<Vec<Cell<'a>>, Failure> {
+    pub(super) fn key_of<'a>(&self, record: &'a Record) -> Result<Vec<Cell<'a>>, Failure> {
         let unusable =
             || Failure::reject("a tombstone's key must give the primary key").class("MissingField");
         let key = record.key().ok_or_else(unusable)?;

@@ -3,19 +3,13 @@
 use std::path::PathBuf;
 use std::process::{Child, Command};
 
-use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use super::client::Kafka;
+use super::java::LOGGER;
 use super::process::{Process, when_gone};
 use super::proxy::Proxy;
 use super::{free_port, wait_until};
-
-const POM: &str = "<project><modelVersion>4.0.0</modelVersion>
-<groupId>weirline</groupId><artifactId>broker</artifactId><version>1</version><dependencies>
-<dependency><groupId>org.apache.kafka</groupId><artifactId>kafka_2.13</artifactId><version>VERSION</version></dependency>
-<dependency><groupId>org.slf4j</groupId><artifactId>slf4j-simple</artifactId><version>1.7.36</version></dependency>
-</dependencies></project>";
 
 /// What sort of [`Cluster`] to start.
 #[derive(Clone, Debug)]
@@ -216,32 +210,9 @@ impl Drop for Cluster {
     }
 }
 
-/// The folder with a release's jars, which are fetched once into the user's cache.
 fn jars(version: &str) -> PathBuf {
-    static FETCHING: Mutex<()> = Mutex::new(());
-    let _alone = FETCHING.lock();
-    let home = || std::env::home_dir().expect("a home folder").join(".cache");
-    let cache =
-        std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("weirline");
-    let jars = cache.join(format!("kafka-{version}"));
-    if !jars.exists() {
-        std::fs::create_dir_all(&cache).expect("a cache folder");
-        let work = TempDir::new_in(&cache).expect("a temporary folder");
-        std::fs::write(work.path().join("pom.xml"), POM.replace("VERSION", version))
-            .expect("a file");
-        let fetched = Command::new("mvn")
-            .args([
-                "-q",
-                "-B",
-                "org.apache.maven.plugins:maven-dependency-plugin:3.11.0:copy-dependencies",
-            ])
-            .args(["-DincludeScope=runtime", "-DoutputDirectory=jars"])
-            .current_dir(work.path())
-            .output()
-            .expect("install Maven and Java 17 or newer, or run scripts/test, which does");
-        assert!(fetched.status.success(), "{}", String::from_utf8_lossy(&fetched.stdout));
-        // Another process may have got there first.
-        let _ = std::fs::rename(work.path().join("jars"), &jars);
-    }
-    jars
+    super::java::jars(
+        &format!("kafka-{version}"),
+        &[&format!("org.apache.kafka:kafka_2.13:{version}"), LOGGER],
+    )
 }

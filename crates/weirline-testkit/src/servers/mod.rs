@@ -1,8 +1,10 @@
 //! Real servers on loopback, and ways to break them.
 
 pub(crate) mod broker;
+pub(crate) mod browser;
 pub(crate) mod client;
 pub(crate) mod http;
+pub(crate) mod java;
 pub(crate) mod postgres;
 pub(crate) mod process;
 pub(crate) mod proxy;

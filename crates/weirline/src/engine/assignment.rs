@@ -29,6 +29,10 @@ pub(crate) struct Offsets {
 
 pub(crate) struct Assignment {
     pub(crate) name: TopicPartition,
+    /// The partition that its records belong to: another, if it is of a private topic.
+    pub(crate) source: TopicPartition,
+    /// The id of that one's topic.
+    pub(crate) log: u32,
     pub(crate) id: PartitionId,
     pub(crate) start: i64,
     pub(crate) mailbox: Arc<Mailbox>,
@@ -45,21 +49,34 @@ pub(crate) struct Assignment {
 }
 
 impl Assignment {
+    /// With a `host`, its records run in that one's lanes.
     pub(crate) async fn begin(
         shared: &Arc<Shared>,
         supervisor: &Supervisor,
         starting: Starting,
+        host: Option<&Self>,
     ) -> Result<Arc<Self>, Error> {
         let Starting { name, checkpoint, leader_epoch, end } = starting;
         let start = checkpoint.offset;
         let settings = &shared.settings;
-        let tenure =
-            settings.ledger.is_some().then(|| Tenure::new(&settings.group, &checkpoint).into());
-        let id = shared.update(|scheduler, now| scheduler.assign(checkpoint, now));
+        let new_tenure = || Tenure::new(&settings.group, &checkpoint).into();
+        let (source, log, tenure) = match host {
+            Some(host) => (host.name.clone(), host.log, host.tenure.clone()),
+            None => {
+                (name.clone(), checkpoint.lineage.log, settings.ledger.is_some().then(new_tenure))
+            }
+        };
+        let id = shared.update(|scheduler, now| match host {
+            Some(host) => scheduler.assign_guest(host.id, checkpoint, now),
+            None => Some(scheduler.assign(checkpoint, now)),
+        });
+        let id = id.ok_or(Error::internal("a private partition has outlived its source"))?;
         let mailbox = Arc::new(Mailbox::new(shared.held.clone()));
         let actor = PartitionActor { shared: shared.clone(), id, mailbox: mailbox.clone() };
         let assignment = Arc::new(Self {
             name,
+            source,
+            log,
             id,
             start,
             mailbox,
@@ -74,6 +91,10 @@ impl Assignment {
         });
         shared.add_assignment(assignment.clone());
         Ok(assignment)
+    }
+
+    pub(crate) fn is_guest(&self) -> bool {
+        self.name.topic != self.source.topic
     }
 
     /// Drops whatever is unsettled, and cancels its calls.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ractor::rpc::CallResult;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
-use weirline_core::PartitionId;
+use weirline_core::{PartitionId, Time};
 
 use super::blocking;
 use super::shared::Shared;
@@ -20,6 +20,8 @@ use crate::kafka::{Consumer, inspection};
 const METADATA_LIMIT: usize = 4096;
 /// How often the lease is looked at, and a failed commit tried again.
 const TICK: Duration = Duration::from_millis(250);
+/// How often everything is committed, changed or not.
+const REFRESH: Duration = Duration::from_secs(600);
 
 /// Commits what has changed, and answers whether the broker now has it all.
 pub(crate) struct Flush(RpcReplyPort<bool>);
@@ -54,6 +56,7 @@ pub(crate) struct Committer {
 pub(crate) struct Memory {
     confirmed: BTreeMap<PartitionId, Commit>,
     metadata_limit: usize,
+    refreshed_at: Time,
 }
 
 impl Committer {
@@ -64,6 +67,11 @@ impl Committer {
     async fn commit(&self, memory: &mut Memory) -> KafkaResult<()> {
         let sent_at = self.shared.now();
         let must_prove_membership = self.shared.lease.lock().wants_renewal(sent_at);
+        // The brokers let the commit of a topic that the group has not subscribed to expire.
+        if sent_at >= memory.refreshed_at + REFRESH {
+            memory.refreshed_at = sent_at;
+            memory.confirmed.clear();
+        }
         let mut changed = Vec::new();
         for assignment in self.shared.assignments() {
             let checkpoint = self.shared.pool.lock().scheduler.checkpoint(assignment.id);
@@ -97,7 +105,7 @@ impl Committer {
         }
         self.shared.renew_lease(sent_at);
         for (assignment, commit) in changed {
-            match &assignment.tenure {
+            match assignment.tenure.as_ref().filter(|_| !assignment.is_guest()) {
                 Some(_) if commit.metadata.is_empty() => self.shared.fail(Error::Kafka(
                     "exactly-once delivery needs 128 bytes of commit metadata; raise the brokers' \
                      offset.metadata.max.bytes"
@@ -122,7 +130,11 @@ impl Actor for Committer {
     type Arguments = ();
 
     async fn pre_start(&self, _: ActorRef<Flush>, (): ()) -> Result<Memory, ActorProcessingErr> {
-        Ok(Memory { confirmed: BTreeMap::new(), metadata_limit: METADATA_LIMIT })
+        Ok(Memory {
+            confirmed: BTreeMap::new(),
+            metadata_limit: METADATA_LIMIT,
+            refreshed_at: Time::ZERO,
+        })
     }
 
     async fn handle(

@@ -13,12 +13,13 @@ use super::gaps::OutOfRange;
 use super::mailbox::{BYTES_PER_RECORD, Mail};
 use super::partition_actor::PartitionMessage;
 use super::shared::Shared;
-use crate::chunk::{Chunk, ChunkWriter};
+use crate::chunk::{Chunk, ChunkWriter, decode_headers, encode_headers};
 use crate::kafka::offsets::NO_EPOCH;
 use crate::kafka::properties::CLIENT_BYTES_PER_RECORD;
 use crate::kafka::raw::{Message, Queue};
 use crate::kafka::{Consumer, TopicPartition};
-use crate::{Error, Tombstones};
+use crate::replay::Origin;
+use crate::{Error, Replay};
 
 /// Large enough to spread the cost of a hand-over, small enough to free memory in fine steps.
 const CHUNK_BYTES: usize = 512 << 10;
@@ -138,21 +139,23 @@ impl Feed {
             shared,
             assignment: &self.assignment,
             writer: ChunkWriter::with_capacity(messages.len(), bytes),
+            is_guest: self.assignment.is_guest(),
+            replays: Vec::new(),
             next: self.next,
             leader_epoch: &mut self.leader_epoch,
         };
         let outcome = messages.iter().try_for_each(|message| copy.take(message));
         // In one burst, as each free contends with the client's thread for its allocator's lock.
         drop(messages);
-        let Copy { writer, next, .. } = copy;
+        let Copy { writer, replays, next, .. } = copy;
 
         if next > self.next {
             self.next = next;
             self.valve.was_read(now);
-            let name = &self.assignment.name;
+            let name = &self.assignment.source;
             let chunk = writer.finish(name.topic.clone(), name.partition).map(|chunk| {
                 self.record_bytes = Some(chunk.data.len() / chunk.entries.len());
-                mailbox.hold(Chunk { tenure: self.assignment.tenure.clone(), ..chunk })
+                mailbox.hold(Chunk { tenure: self.assignment.tenure.clone(), replays, ..chunk })
             });
             let posted = mailbox.queue.push(Mail { chunk, fetched_to: next });
             assert!(posted.is_ok(), "only the poll loop fills a mailbox");
@@ -169,6 +172,8 @@ struct Copy<'a> {
     shared: &'a Shared,
     assignment: &'a Arc<Assignment>,
     writer: ChunkWriter,
+    is_guest: bool,
+    replays: Vec<Arc<Replay>>,
     next: i64,
     leader_epoch: &'a mut i32,
 }
@@ -187,13 +192,32 @@ impl Copy<'_> {
             *self.leader_epoch = message.leader_epoch();
             self.assignment.note_leader_epoch(offset, *self.leader_epoch);
         }
-        if message.value().is_none() && self.shared.settings.tombstones == Tombstones::Skip {
-            self.shared.skipped.fetch_add(1, Ordering::Relaxed);
+        if self.is_guest {
+            self.take_replay(message)?;
         } else {
             let (key, value) = (message.key(), message.value());
             self.writer.push(offset, message.timestamp(), key, value, message.headers());
         }
         self.next = offset + 1;
+        Ok(())
+    }
+
+    /// Puts a record of a private topic back as it was in its source.
+    fn take_replay(&mut self, message: &Message<'_>) -> Result<(), Halt> {
+        let at = || self.assignment.name.at(message.offset());
+        let mut headers = Vec::from_iter(decode_headers(message.headers()));
+        let origin = Origin::take_from(&mut headers).map_err(|later| {
+            let error = format!("{} is of format {later}, which needs a later release", at());
+            Halt::Unreadable(Error::Kafka(error))
+        })?;
+        let Some(origin) = origin.filter(|origin| origin.group == self.shared.settings.group)
+        else {
+            tracing::debug!("{} is no replay of this group's, and is passed over", at());
+            return Ok(());
+        };
+        let (key, value) = (message.key(), message.value());
+        self.writer.push(origin.offset, origin.timestamp, key, value, &encode_headers(&headers));
+        self.replays.push(Replay::new(origin, message.offset()).into());
         Ok(())
     }
 

@@ -62,7 +62,8 @@ impl Held {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        BYTES_PER_CHUNK + self.chunk.data.len() + self.chunk.entries.len() * BYTES_PER_RECORD
+        let Chunk { data, entries, replays, .. } = &*self.chunk;
+        BYTES_PER_CHUNK + data.len() + (entries.len() + replays.len()) * BYTES_PER_RECORD
     }
 }
 
@@ -83,7 +84,8 @@ impl weirline_core::Chunk for Held {
 
     #[inline]
     fn offset(&self, index: usize) -> i64 {
-        self.chunk.entries[index].offset
+        let carried_at = self.chunk.replays.get(index).map(|replay| replay.carried_at);
+        carried_at.unwrap_or(self.chunk.entries[index].offset)
     }
 
     #[inline]

@@ -17,8 +17,9 @@ use super::poll_loop::{Command, Event, PollLoop};
 use super::shared::Shared;
 use super::starts::{self, Starting};
 use super::supervisor::Supervisor;
-use super::{blocking, gaps};
+use super::{blocking, gaps, guests};
 use crate::kafka::context::{Rebalance, Throttle};
+use crate::kafka::preparation::Bookmarks;
 use crate::kafka::{Consumer, TopicPartition, inspection, properties};
 use crate::{Error, OnGap, PartitionStart};
 
@@ -39,7 +40,6 @@ pub(crate) struct Membership<'a> {
 
 impl Membership<'_> {
     pub(crate) async fn follow(&self, mut events: UnboundedReceiver<Event>) -> Result<(), Error> {
-        let mut has_joined = false;
         let mut gaps = tokio::task::JoinSet::new();
         loop {
             let event = tokio::select! {
@@ -48,13 +48,19 @@ impl Membership<'_> {
                     self.pass_gap(gap.map_err(Error::internal)?).await?;
                     continue;
                 }
+                () = self.shared.private_topics.unattached.notified() => {
+                    let guests = self.attach_guests().await?;
+                    self.poll_loop.send(Command::Restart(guests));
+                    continue;
+                }
             };
             match event {
                 Event::Rebalance(Rebalance::Assign(names)) => {
                     // Every rebalance ends with an assignment, if only an empty one.
-                    self.shared.rebalances.fetch_add(u64::from(has_joined), Relaxed);
-                    has_joined = true;
+                    let has_joined = &self.shared.has_joined;
+                    self.shared.rebalances.fetch_add(has_joined.load(Relaxed).into(), Relaxed);
                     self.take_on(names).await?;
+                    has_joined.store(true, Relaxed);
                 }
                 Event::Rebalance(Rebalance::Revoke(names)) => self.hand_over(names).await,
                 Event::OutOfRange(found) => {
@@ -66,12 +72,9 @@ impl Membership<'_> {
 
     async fn take_on(&self, names: Vec<TopicPartition>) -> Result<(), Error> {
         let joined_at = self.shared.now();
-        let planned = self.planned.clone();
-        let starts =
-            self.insist(move |consumer| starts::resolve(consumer, &names, &planned)).await?;
         let mut assignments = Vec::new();
-        for starting in starts {
-            assignments.push(Assignment::begin(self.shared, &self.supervisor, starting).await?);
+        for starting in self.resolve(names).await? {
+            assignments.push(self.begin(starting, None).await?);
         }
         if !assignments.is_empty() {
             tracing::info!("assigned {}", describe(&assignments));
@@ -81,9 +84,43 @@ impl Membership<'_> {
             let committer = self.committer.clone();
             tokio::spawn(async move { flush(&committer).await });
         }
+        assignments.extend(self.attach_guests().await?);
         self.poll_loop.send(Command::Assign(assignments));
         self.shared.survey_now.notify_one();
         Ok(())
+    }
+
+    async fn resolve(&self, names: Vec<TopicPartition>) -> Result<Vec<Starting>, Error> {
+        let planned = self.planned.clone();
+        let mut starts =
+            self.insist(move |consumer| starts::resolve(consumer, &names, &planned)).await?;
+        let read = |shared: &Shared| Bookmarks::read(&shared.settings, &shared.stop);
+        if let Some(bookmarks) = blocking(self.shared, read).await? {
+            starts.iter_mut().for_each(|start| start.rewind_to(bookmarks.of(&start.name)));
+        }
+        Ok(starts)
+    }
+
+    async fn begin(
+        &self,
+        starting: Starting,
+        host: Option<&Assignment>,
+    ) -> Result<Arc<Assignment>, Error> {
+        Assignment::begin(self.shared, &self.supervisor, starting, host).await
+    }
+
+    /// Takes on the private partitions that the assigned ones lack. If the brokers cannot say where
+    /// they start, the source goes on without them until the surveyor rings again.
+    async fn attach_guests(&self) -> Result<Vec<Arc<Assignment>>, Error> {
+        let hosts = guests::unattached(self.shared);
+        let (names, planned) = (Vec::from_iter(hosts.keys().cloned()), self.planned.clone());
+        let resolve = move |consumer: &Consumer| starts::resolve(consumer, &names, &planned);
+        let mut guests = Vec::new();
+        for starting in blocking(&self.consumer, resolve).await.unwrap_or_default() {
+            let host = &hosts[&starting.name];
+            guests.push(self.begin(starting, Some(host)).await?);
+        }
+        Ok(guests)
     }
 
     /// Asks until the brokers answer.
@@ -109,7 +146,7 @@ impl Membership<'_> {
 
     async fn hand_over(&self, names: Vec<TopicPartition>) {
         let mut leaving = self.shared.assignments();
-        leaving.retain(|assignment| names.contains(&assignment.name));
+        leaving.retain(|assignment| names.contains(&assignment.source));
         if self.consumer.assignment_lost() {
             tracing::warn!(
                 "lost {}; its next owner repeats the work since the last commit",
@@ -177,9 +214,19 @@ impl Membership<'_> {
             Some(error) if !stops => tracing::warn!("{error}"),
             _ => {}
         }
+        // Partitions that share lanes end together.
+        let mut family = self.shared.assignments();
+        family.retain(|other| other.source == old.source && other.id != old.id);
+        self.release(&family, Instant::now() + self.shared.settings.shutdown_timeout).await;
         old.end(self.shared);
-        let starting = Starting::afresh(old.name.clone(), gap.resume_at, then.lineage.log);
-        let new = Assignment::begin(self.shared, &self.supervisor, starting).await?;
+        let afresh = Starting::afresh(old.name.clone(), gap.resume_at, then.lineage.log);
+        let mut new = Vec::new();
+        if old.is_guest() {
+            let source = self.resolve(vec![old.source.clone()]).await?.remove(0);
+            new.push(self.begin(source, None).await?);
+        }
+        new.push(self.begin(afresh, new.first().map(|host| &**host)).await?);
+        new.extend(self.attach_guests().await?);
         match gap.error {
             // The stop commits the new start. Were the old commit left, a log that has grown
             // past it again would be resumed there, skipping records.
@@ -193,7 +240,7 @@ impl Membership<'_> {
 /// Such as `payments[0, 1, 2]`.
 fn describe(assignments: &[Arc<Assignment>]) -> String {
     let mut topics = BTreeMap::<&str, Vec<i32>>::new();
-    for assignment in assignments {
+    for assignment in assignments.iter().filter(|assignment| !assignment.is_guest()) {
         topics.entry(&assignment.name.topic).or_default().push(assignment.name.partition);
     }
     let one = |(topic, mut partitions): (&str, Vec<i32>)| {

@@ -2,9 +2,9 @@
 
 pub(crate) mod assignment;
 mod committer;
-mod dead_letter;
 mod feed;
 mod gaps;
+pub(crate) mod guests;
 mod lease;
 pub(crate) mod mailbox;
 mod membership;
@@ -90,7 +90,9 @@ fn on_engine_thread<H: Handler>(
 
 async fn serve(shared: &Arc<Shared>) -> Result<(), Error> {
     raw::check_release().map_err(Error::Kafka)?;
-    let prepare = blocking(shared, |shared| preparation::prepare(&shared.settings, &shared.stop));
+    let prepare = blocking(shared, |shared| {
+        preparation::prepare(&shared.settings, &shared.private_topics, &shared.stop)
+    });
     let Some(planned) = shared.stop.run_until_cancelled(prepare).await.transpose()? else {
         return Ok(());
     };

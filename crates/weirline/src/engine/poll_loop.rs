@@ -33,10 +33,10 @@ const UNPIN_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) enum Command {
     /// Answers [`Rebalance::Assign`].
     Assign(Vec<Arc<Assignment>>),
-    /// Answers [`Rebalance::Revoke`].
+    /// Answers [`Rebalance::Revoke`]. The private partitions beside these go too.
     Unassign(Vec<TopicPartition>),
-    /// Fetches a halted partition again, from this assignment's start.
-    Restart(Arc<Assignment>),
+    /// Fetches these from their starts, outside a rebalance: new private partitions, or halted ones.
+    Restart(Vec<Arc<Assignment>>),
     Close,
 }
 
@@ -129,7 +129,7 @@ impl Poller {
                 match commands.try_recv() {
                     Ok(Command::Assign(assignments)) => self.assign(assignments)?,
                     Ok(Command::Unassign(names)) => self.unassign(&names)?,
-                    Ok(Command::Restart(assignment)) => self.restarts.push(assignment),
+                    Ok(Command::Restart(assignments)) => self.restarts.extend(assignments),
                     Err(error) if error.is_empty() => break,
                     Ok(Command::Close) | Err(_) => return Ok(()),
                 }
@@ -301,14 +301,15 @@ impl Poller {
 
     fn unassign(&mut self, names: &[TopicPartition]) -> Result<(), Error> {
         self.unanswered.pop_front();
-        self.stop_fetching(names)
+        self.restarts.retain(|assignment| !names.contains(&assignment.source));
+        self.stop_fetching(|assignment| names.contains(&assignment.source))
     }
 
-    fn stop_fetching(&mut self, names: &[TopicPartition]) -> Result<(), Error> {
-        context::unassign(&self.consumer, &offsets::list_at(names, Offset::Invalid))
-            .map_err(refused)?;
-        self.feeds.retain(|feed| !names.contains(&feed.assignment.name));
-        self.restarts.retain(|assignment| !names.contains(&assignment.name));
+    fn stop_fetching(&mut self, leaves: impl Fn(&Assignment) -> bool) -> Result<(), Error> {
+        let leaving = self.feeds.iter().map(|feed| &*feed.assignment).filter(|a| leaves(a));
+        let list = offsets::list_at(leaving.map(|assignment| &assignment.name), Offset::Invalid);
+        context::unassign(&self.consumer, &list).map_err(refused)?;
+        self.feeds.retain(|feed| !leaves(&feed.assignment));
         Ok(())
     }
 
@@ -318,8 +319,15 @@ impl Poller {
         if self.restarts.is_empty() || !self.unanswered.is_empty() {
             return Ok(());
         }
-        let restarts = std::mem::take(&mut self.restarts);
-        self.stop_fetching(&restarts.iter().map(|a| a.name.clone()).collect::<Vec<_>>())?;
+        let shared = self.shared.clone();
+        let mut restarts = std::mem::take(&mut self.restarts);
+        let has_ended = |assignment: &Assignment| shared.assignment(assignment.id).is_none();
+        restarts.retain(|assignment| !has_ended(assignment));
+        let sources: BTreeSet<_> = restarts.iter().map(|new| &new.source).collect();
+        let is_replaced = |old: &Assignment| sources.contains(&old.source) && has_ended(old);
+        if self.feeds.iter().any(|feed| is_replaced(&feed.assignment)) {
+            self.stop_fetching(is_replaced)?;
+        }
         self.start_fetching(restarts)
     }
 

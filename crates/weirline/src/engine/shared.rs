@@ -1,7 +1,7 @@
 //! What the engine's threads and actors have in common, and the way from a decision to its effect.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use weirline_core::{Effect, FailureKind, PartitionId, Scheduler, Time};
 
 use super::assignment::Assignment;
+use super::guests::PrivateTopics;
 use super::lease::Lease;
 use super::mailbox::Held;
 use super::publisher::Publish;
@@ -35,9 +36,11 @@ pub(crate) struct Shared {
     pub(crate) survey_now: Notify,
     /// Bytes in mailboxes and in the scheduler.
     pub(crate) held: Arc<AtomicUsize>,
-    pub(crate) skipped: AtomicU64,
     pub(crate) skipped_by_sink: AtomicU64,
     pub(crate) rebalances: AtomicU64,
+    /// The group has given this member its first assignment, if only an empty one.
+    pub(crate) has_joined: AtomicBool,
+    pub(crate) private_topics: PrivateTopics,
     pub(crate) lag_fall_per_second: Mutex<f64>,
     assignments: Mutex<BTreeMap<PartitionId, Arc<Assignment>>>,
     /// The partitions that an operator has paused.
@@ -57,9 +60,10 @@ impl Shared {
             publisher: OnceLock::new(),
             survey_now: Notify::new(),
             held: Arc::default(),
-            skipped: AtomicU64::new(0),
             skipped_by_sink: AtomicU64::new(0),
             rebalances: AtomicU64::new(0),
+            has_joined: AtomicBool::new(false),
+            private_topics: PrivateTopics::default(),
             lag_fall_per_second: Mutex::new(0.0),
             assignments: Mutex::default(),
             holds: Mutex::default(),
@@ -123,7 +127,10 @@ impl Shared {
                 if let Some(tenure) = casualty.record.tenure() {
                     tenure.note_dead_letter(casualty.record.offset());
                 }
-                let _ = self.publisher.get().map(|actor| actor.cast(Publish(ticket, casualty)));
+                self.publish(Publish::DeadLetter(ticket, casualty));
+            }
+            Effect::Receipts(receipts, records) => {
+                self.publish(Publish::Receipts(receipts, records))
             }
             Effect::WakeAt(id, at) => {
                 let _ = self.assignment(id).map(|a| a.retries.cast(RetryMessage::WakeAt(at)));
@@ -149,6 +156,10 @@ impl Shared {
         }
     }
 
+    fn publish(&self, message: Publish) {
+        let _ = self.publisher.get().map(|actor| actor.cast(message));
+    }
+
     /// Notes that the group knew this member at `at`.
     pub(crate) fn renew_lease(self: &Arc<Self>, at: Time) {
         let valid_until = self.lease.lock().renew(at);
@@ -164,9 +175,9 @@ impl Shared {
     }
 
     pub(crate) fn add_assignment(self: &Arc<Self>, assignment: Arc<Assignment>) {
-        let (id, on_hold) = (assignment.id, self.holds.lock().contains(&assignment.name));
-        self.assignments.lock().insert(id, assignment);
-        self.set_hold(id, on_hold);
+        self.assignments.lock().insert(assignment.id, assignment.clone());
+        let holds = self.holds.lock();
+        self.apply_hold(&assignment, holds.contains(&assignment.source));
     }
 
     pub(crate) fn remove_assignment(self: &Arc<Self>, id: PartitionId) {
@@ -178,14 +189,21 @@ impl Shared {
         cancelled.into_iter().for_each(std::task::Waker::wake);
     }
 
+    /// Holds or releases a source partition, and its replays with it.
     pub(crate) fn set_hold(self: &Arc<Self>, id: PartitionId, on_hold: bool) {
         let Some(assignment) = self.assignment(id) else { return };
         let mut holds = self.holds.lock();
         match on_hold {
-            true => holds.insert(assignment.name.clone()),
-            false => holds.remove(&assignment.name),
+            true => holds.insert(assignment.source.clone()),
+            false => holds.remove(&assignment.source),
         };
+        for member in self.assignments().iter().filter(|other| other.source == assignment.source) {
+            self.apply_hold(member, on_hold);
+        }
+    }
+
+    fn apply_hold(self: &Arc<Self>, assignment: &Assignment, on_hold: bool) {
         assignment.on_hold.store(on_hold, Relaxed);
-        self.update(|scheduler, now| scheduler.set_paused(id, on_hold, now));
+        self.update(|scheduler, now| scheduler.set_paused(assignment.id, on_hold, now));
     }
 }

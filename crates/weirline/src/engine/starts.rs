@@ -25,6 +25,13 @@ impl Starting {
         let checkpoint = Checkpoint { lineage, ..Checkpoint::at(offset) };
         Self { name, checkpoint, leader_epoch: NO_EPOCH, end: offset }
     }
+
+    pub(crate) fn rewind_to(&mut self, offset: i64) {
+        if offset < self.checkpoint.offset {
+            let afresh = Self::afresh(self.name.clone(), offset, self.checkpoint.lineage.log);
+            *self = Self { end: self.end, ..afresh };
+        }
+    }
 }
 
 /// Blocks on the brokers. `planned` is where the run set out to start.

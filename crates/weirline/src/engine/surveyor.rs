@@ -1,7 +1,8 @@
 //! Keeps an eye on the log from outside the fetches, which stand still while a partition is paused.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ractor::ActorRef;
@@ -11,9 +12,9 @@ use tokio::time::{sleep, timeout};
 use weirline_core::Time;
 
 use super::assignment::Assignment;
-use super::blocking;
 use super::committer::{Flush, flush};
 use super::shared::Shared;
+use super::{blocking, guests};
 use crate::kafka::{Consumer, REQUEST_TIMEOUT, TopicPartition, log_id, offsets};
 use crate::{Error, PartitionStart, State, Status};
 
@@ -36,8 +37,19 @@ pub(crate) async fn survey(shared: Arc<Shared>, consumer: Arc<Consumer>) -> Resu
             continue;
         }
         surveyed_at = now;
-        for topic in &shared.settings.topics {
+        let read = assignments.iter().map(|assignment| &*assignment.name.topic);
+        for topic in BTreeSet::from_iter(shared.settings.topics.iter().map(|t| &**t).chain(read)) {
             topics.check(&consumer, topic, now).await?;
+        }
+        let sources =
+            Vec::from_iter(assignments.iter().map(|assignment| assignment.source.clone()));
+        let client = consumer.clone();
+        blocking(&shared, move |shared| {
+            shared.private_topics.look_for(&shared.settings, &client, &sources)
+        })
+        .await;
+        if !guests::unattached(&shared).is_empty() {
+            shared.private_topics.unattached.notify_one();
         }
 
         let status = Status::of(&shared);
@@ -126,13 +138,20 @@ pub(crate) async fn stop_when_caught_up(
     let mut asked_at = Time::ZERO;
     loop {
         sleep(Duration::from_millis(20)).await;
+        let has_joined = shared.has_joined.load(Relaxed);
         let (assignments, now) = (shared.assignments(), shared.now());
         let position =
             |a: &Assignment| shared.pool.lock().scheduler.report(a.id, now).map(|r| r.position);
         let is_done =
             |a: &Arc<Assignment>| ends.get(&a.name).is_none_or(|&end| position(a) >= Some(end));
         let waits_for_others = assignments.len() < plan.len() && now < asked_at + INTERVAL / 4;
-        if waits_for_others || !assignments.iter().all(is_done) || !flush(&committer).await {
+        // Until it has joined, a bookmark may yet move the commits back.
+        let may_rewind = shared.settings.bookmarks.is_some() && !ends.is_empty() && !has_joined;
+        if may_rewind
+            || waits_for_others
+            || !assignments.iter().all(is_done)
+            || !flush(&committer).await
+        {
             continue;
         }
         asked_at = now;

@@ -1,13 +1,14 @@
 //! Looks at the brokers, topics and group without changing anything.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rdkafka::Offset;
 use rdkafka::admin::AdminClient;
 use rdkafka::consumer::Consumer as _;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::metadata::Metadata;
+use rdkafka::metadata::{Metadata, MetadataTopic};
 use serde::Serialize;
 
 use super::context::Context;
@@ -34,8 +35,6 @@ pub struct Inspection {
     pub partitions: Vec<PartitionStart>,
     /// The dead-letter and quarantine topics that the policy needs, as far as they are usable.
     pub dead_letter_topics: Vec<DeadLetterTopic>,
-    /// The most copies that any source partition has.
-    pub(super) replicas: usize,
 }
 
 /// Where a run would start in one partition.
@@ -86,21 +85,21 @@ pub(crate) fn inspect(settings: &Settings) -> Inspection {
     }
 }
 
-pub(crate) struct Inspector<'a> {
-    pub(crate) settings: &'a Settings,
+pub(crate) struct Inspector {
+    pub(crate) settings: Settings,
     /// It never joins the group.
     pub(crate) consumer: Consumer,
     pub(crate) admin: AdminClient<Context>,
 }
 
-impl<'a> Inspector<'a> {
-    pub(crate) fn connect(settings: &'a Settings) -> Result<Self, Error> {
+impl Inspector {
+    pub(crate) fn connect(settings: &Settings) -> Result<Self, Error> {
         let refused = |error| Error::Kafka(format!("the client properties do not work: {error}"));
         let mut config = properties::consumer(settings, 1);
         config.remove("group.instance.id");
         let consumer = config.create_with_context(Context::quiet()).map_err(refused)?;
         let admin = properties::admin(settings).create_with_context(Context::quiet());
-        Ok(Self { settings, consumer, admin: admin.map_err(refused)? })
+        Ok(Self { settings: settings.clone(), consumer, admin: admin.map_err(refused)? })
     }
 
     pub(crate) fn inspect(&self, dry_run: bool) -> Inspection {
@@ -113,16 +112,10 @@ impl<'a> Inspector<'a> {
             };
             found.brokers = metadata.brokers().len();
             found.errors.extend(topic_error(&metadata).map(|code| self.unreadable(topic, code)));
-            for partition in metadata.topics().iter().flat_map(|topic| topic.partitions()) {
-                found.replicas = found.replicas.max(partition.replicas().len());
-                names.push(TopicPartition {
-                    topic: topic.as_str().into(),
-                    partition: partition.id(),
-                });
-            }
+            names.extend(partitions_in(&metadata));
         }
         names.sort();
-        match self.starts(&names) {
+        match self.starts(&names, self.settings.start) {
             Ok(partitions) => found.partitions = partitions,
             Err(error) => found.errors.push(error),
         }
@@ -139,7 +132,7 @@ impl<'a> Inspector<'a> {
             let usable =
                 self.dead_letter_topic(name).and_then(|topic| match topic.exists || !dry_run {
                     true => Ok(topic),
-                    false => self.create_dead_letter_topic(name, &found, true).map(|()| topic),
+                    false => self.create_dead_letter_topic(name, true).map(|()| topic),
                 });
             match usable {
                 Ok(topic) => found.dead_letter_topics.push(topic),
@@ -190,7 +183,12 @@ impl<'a> Inspector<'a> {
         Error::Topic { topic: topic.into(), reason }
     }
 
-    fn starts(&self, names: &[TopicPartition]) -> Result<Vec<PartitionStart>, Error> {
+    /// `start` is where a topic with no commit begins.
+    pub(crate) fn starts(
+        &self,
+        names: &[TopicPartition],
+        start: Start,
+    ) -> Result<Vec<PartitionStart>, Error> {
         let started = Instant::now();
         let (commits, firsts, ends) = loop {
             let bounds = |which| offsets::bounds(&self.consumer, names, which, REQUEST_TIMEOUT);
@@ -201,7 +199,7 @@ impl<'a> Inspector<'a> {
             match answers {
                 Ok(answers) => break answers,
                 Err(error) if is_refusal(&error) => {
-                    return Err(group_refused(self.settings, &error));
+                    return Err(group_refused(&self.settings, &error));
                 }
                 Err(error) if started.elapsed() >= OFFSETS_WAIT => {
                     return Err(self.unreachable(&error));
@@ -215,17 +213,25 @@ impl<'a> Inspector<'a> {
             .filter(|(_, c)| c.is_some())
             .map(|(n, _)| &n.topic)
             .collect();
-        let start = |(index, name): (usize, &TopicPartition)| {
+        let locate = |(index, name): (usize, &TopicPartition)| {
             let (first, end) = (firsts[index], ends[index]);
             let committed = commits[index].as_ref().map(|commit| commit.offset);
             // A partition added to a topic that the group already reads is read in full.
-            let skips = self.settings.start == Start::Latest && !begun.contains(&name.topic);
+            let skips = start == Start::Latest && !begun.contains(&name.topic);
             let start = committed.unwrap_or(if skips { end } else { first });
             let (topic, partition) = (name.topic.to_string(), name.partition);
             PartitionStart { topic, partition, committed, first, start, end }
         };
-        Ok(names.iter().enumerate().map(start).collect())
+        Ok(names.iter().enumerate().map(locate).collect())
     }
+}
+
+pub(crate) fn partitions_in(metadata: &Metadata) -> Vec<TopicPartition> {
+    let named = |topic: &MetadataTopic| {
+        let (name, count) = (Arc::<str>::from(topic.name()), topic.partitions().len() as i32);
+        (0..count).map(move |partition| TopicPartition { topic: name.clone(), partition })
+    };
+    metadata.topics().iter().flat_map(named).collect()
 }
 
 pub(crate) fn topic_error(metadata: &Metadata) -> Option<RDKafkaErrorCode> {

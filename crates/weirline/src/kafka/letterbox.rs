@@ -1,18 +1,21 @@
-//! Checks and creates the topics that dead letters go to.
+//! Checks and creates the topics that Weirline writes to.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rdkafka::admin::{AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
-use rdkafka::error::RDKafkaErrorCode;
+use rdkafka::admin::{
+    AdminOptions, NewPartitions, NewTopic, ResourceSpecifier, TopicReplication, TopicResult,
+};
+use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
 
-use super::inspection::{DeadLetterTopic, Inspection, Inspector, topic_error};
+use super::inspection::{DeadLetterTopic, Inspector, partitions_in, topic_error};
 use super::{REQUEST_TIMEOUT, broker_for};
-use crate::Error;
+use crate::{Error, Payload};
 
+const FOR_EVER: &str = "-1";
 const HEADER_ROOM: u64 = 64 << 10;
 const MOST_DEAD_LETTER_PARTITIONS: usize = 12;
 
-impl Inspector<'_> {
+impl Inspector {
     /// Nothing, if the broker does not say: reading configs needs a right of its own.
     fn config(&self, topic: &str, name: &[&str]) -> Vec<Option<String>> {
         let broker = self.describe(topic, Duration::ZERO).ok().map(|found| broker_for(&found));
@@ -23,7 +26,7 @@ impl Inspector<'_> {
         name.iter().map(|name| config.as_ref()?.get(name)?.value.clone()).collect()
     }
 
-    pub(super) fn dead_letter_topic(&self, name: &str) -> Result<DeadLetterTopic, Error> {
+    pub(crate) fn dead_letter_topic(&self, name: &str) -> Result<DeadLetterTopic, Error> {
         match topic_error(&self.describe(name, Duration::ZERO)?) {
             None | Some(RDKafkaErrorCode::LeaderNotAvailable) => {}
             Some(RDKafkaErrorCode::UnknownTopicOrPartition) => {
@@ -48,39 +51,106 @@ impl Inspector<'_> {
         Ok(DeadLetterTopic { name: name.into(), exists: true, retention_ms })
     }
 
-    pub(super) fn create_dead_letter_topic(
+    /// How many partitions a topic has: none if it does not exist.
+    fn size_of(&self, topic: &str) -> Result<usize, Error> {
+        Ok(partitions_in(&self.describe(topic, Duration::ZERO)?).len())
+    }
+
+    pub(crate) fn create_dead_letter_topic(&self, name: &str, dry_run: bool) -> Result<(), Error> {
+        let sizes = self.settings.topics.iter().map(|topic| self.size_of(topic));
+        let partitions = sizes.sum::<Result<usize, _>>()?.clamp(1, MOST_DEAD_LETTER_PARTITIONS);
+        self.create(name, partitions, FOR_EVER, dry_run)
+    }
+
+    pub(crate) fn provide_review_topic(&self) -> Result<(), Error> {
+        self.provide(&self.settings.review_topic(), 1, FOR_EVER)
+    }
+
+    /// It has a partition for each of the source's. Values that dead letters leave out pass through
+    /// it, so then it keeps them no longer than the source does.
+    pub(crate) fn provide_replay_topic(&self, source: &str) -> Result<(), Error> {
+        let is_sensitive = self.settings.payload == Payload::Reference;
+        let retention =
+            is_sensitive.then(|| self.config(source, &["retention.ms"]).pop()?).flatten();
+        let (name, partitions) = (self.settings.replay_topic(source), self.size_of(source)?);
+        self.provide(&name, partitions.max(1), retention.as_deref().unwrap_or(FOR_EVER))
+    }
+
+    /// Creates or widens a topic, if need be, and waits until it can be used.
+    fn provide(&self, name: &str, partitions: usize, retention_ms: &str) -> Result<(), Error> {
+        match self.size_of(name)? {
+            0 => self.create(name, partitions, retention_ms, false)?,
+            size if size < partitions => {
+                let more = NewPartitions::new(name, partitions);
+                let added = pollster::block_on(self.admin.create_partitions([&more], &options()));
+                refusal(added, RDKafkaErrorCode::InvalidPartitions).map_err(|cause| {
+                    unusable(
+                        name,
+                        format!("needs {partitions} partitions, and has {size}: {cause}"),
+                    )
+                })?;
+            }
+            _ => return self.dead_letter_topic(name).map(drop),
+        }
+        let started = Instant::now();
+        while self.size_of(name)? < partitions && started.elapsed() < REQUEST_TIMEOUT {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(())
+    }
+
+    /// With the sources' replication, and room for their largest record.
+    fn create(
         &self,
         name: &str,
-        source: &Inspection,
+        partitions: usize,
+        retention_ms: &str,
         dry_run: bool,
     ) -> Result<(), Error> {
-        let limit =
-            |topic: &String| self.config(topic, &["max.message.bytes"]).pop()??.parse().ok();
-        let largest: Option<u64> = self.settings.topics.iter().filter_map(limit).max();
+        let (mut replicas, mut largest) = (1, None::<u64>);
+        for source in &self.settings.topics {
+            let metadata = self.describe(source, Duration::ZERO)?;
+            let partitions = metadata.topics().iter().flat_map(|topic| topic.partitions());
+            replicas =
+                partitions.map(|partition| partition.replicas().len()).fold(replicas, usize::max);
+            let limit = self.config(source, &["max.message.bytes"]).pop().flatten();
+            largest = largest.max(limit.and_then(|bytes| bytes.parse().ok()));
+        }
         let size = largest.map(|bytes| (bytes + HEADER_ROOM).min(i32::MAX as u64).to_string());
-        let partitions = source.partitions.len().clamp(1, MOST_DEAD_LETTER_PARTITIONS) as i32;
-        let replicas = TopicReplication::Fixed(source.replicas.max(1) as i32);
-        let mut topic = NewTopic::new(name, partitions, replicas)
-            .set("cleanup.policy", "delete")
-            .set("retention.ms", "-1")
-            .set("retention.bytes", "-1");
+        let mut topic =
+            NewTopic::new(name, partitions as i32, TopicReplication::Fixed(replicas as i32))
+                .set("cleanup.policy", "delete")
+                .set("retention.ms", retention_ms)
+                .set("retention.bytes", "-1");
         topic.config.extend(size.as_deref().map(|size| ("max.message.bytes", size)));
-        let options = AdminOptions::new().request_timeout(Some(2 * REQUEST_TIMEOUT));
-        let options = options.operation_timeout(Some(REQUEST_TIMEOUT)).validate_only(dry_run);
-        let cause =
-            match pollster::block_on(self.admin.create_topics([&topic], &options)).as_deref() {
-                Ok([Ok(_) | Err((_, RDKafkaErrorCode::TopicAlreadyExists))]) => return Ok(()),
-                Ok([Err((_, code))]) => code.to_string(),
-                Ok(_) => "the broker gave no answer".into(),
-                Err(error) => error.to_string(),
-            };
-        Err(unusable(
-            name,
-            format!(
-                "does not exist, and cannot be created: {cause}. Create it, with cleanup.policy=delete \
-             and retention.ms=-1, or let this client do so"
-            ),
-        ))
+        let options = options().validate_only(dry_run);
+        let created = pollster::block_on(self.admin.create_topics([&topic], &options));
+        refusal(created, RDKafkaErrorCode::TopicAlreadyExists).map_err(|cause| {
+            let advice = format!(
+                "does not exist, and cannot be created: {cause}. Create it, with {partitions} \
+                 partitions, cleanup.policy=delete and retention.ms={retention_ms}, or let this \
+                 client do so"
+            );
+            unusable(name, advice)
+        })
+    }
+}
+
+fn options() -> AdminOptions {
+    let options = AdminOptions::new().request_timeout(Some(2 * REQUEST_TIMEOUT));
+    options.operation_timeout(Some(REQUEST_TIMEOUT))
+}
+
+/// `done_already` is the answer if another client was quicker.
+fn refusal(
+    answer: KafkaResult<Vec<TopicResult>>,
+    done_already: RDKafkaErrorCode,
+) -> Result<(), String> {
+    match answer.as_deref() {
+        Ok([Err((_, code))]) if *code != done_already => Err(code.to_string()),
+        Ok([_]) => Ok(()),
+        Ok(_) => Err("the broker gave no answer".into()),
+        Err(error) => Err(error.to_string()),
     }
 }
 

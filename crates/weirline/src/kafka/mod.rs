@@ -2,14 +2,14 @@
 
 pub(crate) mod context;
 pub(crate) mod inspection;
-mod letterbox;
+pub(crate) mod letterbox;
 pub(crate) mod offsets;
 pub(crate) mod preparation;
 pub(crate) mod producer;
 pub(crate) mod properties;
 #[allow(unsafe_code)]
 pub(crate) mod raw;
-pub(crate) mod sample;
+pub(crate) mod reader;
 
 use std::fmt;
 use std::sync::Arc;

@@ -1,5 +1,6 @@
 //! Readies the cluster for a run: makes what is missing, and fixes where a new group starts.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
@@ -7,15 +8,16 @@ use weirline_core::{Checkpoint, FailureKind, Lineage};
 
 use super::context::Throttle;
 use super::inspection::Inspector;
-use super::log_id;
 use super::offsets::{self, Commit, NO_EPOCH};
+use super::{TopicPartition, log_id};
+use crate::engine::guests::PrivateTopics;
 use crate::settings::Settings;
-use crate::tenure::ReadLedger;
-use crate::{Error, LedgerPosition, PartitionStart, ResumeFrom, Start};
+use crate::{Error, Failure, LedgerPosition, PartitionStart, Position, ResumeFrom, Start};
 
 /// Blocks, and says where the run starts.
 pub(crate) fn prepare(
     settings: &Settings,
+    private_topics: &PrivateTopics,
     stop: &CancellationToken,
 ) -> Result<Vec<PartitionStart>, Error> {
     let inspector = Inspector::connect(settings)?;
@@ -25,7 +27,7 @@ pub(crate) fn prepare(
     }
     for topic in &found.dead_letter_topics {
         match topic.retention_ms {
-            _ if !topic.exists => inspector.create_dead_letter_topic(&topic.name, &found, false)?,
+            _ if !topic.exists => inspector.create_dead_letter_topic(&topic.name, false)?,
             Some(ms) => tracing::warn!(
                 "dead-letter topic \"{}\" deletes records after {} hours; set its retention.ms to -1 \
                  to keep them",
@@ -38,7 +40,7 @@ pub(crate) fn prepare(
     if let Some(ledger) = &settings.ledger
         && found.partitions.iter().any(|partition| partition.committed.is_none())
     {
-        let positions = read_ledger(ledger, &settings.group, stop)?;
+        let positions = ask_sink(|| ledger(&settings.group), stop)?;
         resume_from_ledger(&inspector, &positions, &mut found.partitions)?;
     }
     let new: Vec<_> =
@@ -55,7 +57,40 @@ pub(crate) fn prepare(
             mark_start(&inspector, &new);
         }
     }
+    if let Some(bookmarks) = Bookmarks::read(settings, stop)? {
+        for partition in &mut found.partitions {
+            partition.start =
+                partition.start.min(bookmarks.of(&partition.name()).max(partition.first));
+        }
+    }
+
+    let sources: Vec<_> = found.partitions.iter().map(PartitionStart::name).collect();
+    private_topics.look_for(settings, &inspector.consumer, &sources);
+    let guests: Vec<_> =
+        sources.iter().flat_map(|name| private_topics.of(settings, name)).collect();
+    found.partitions.extend(inspector.starts(&guests, Start::Earliest)?);
     Ok(found.partitions)
+}
+
+/// How far a sink says that it has come.
+pub(crate) struct Bookmarks(BTreeMap<TopicPartition, i64>);
+
+impl Bookmarks {
+    /// Blocks, and gives nothing if the sink keeps none.
+    pub(crate) fn read(
+        settings: &Settings,
+        stop: &CancellationToken,
+    ) -> Result<Option<Self>, Error> {
+        let Some(read) = &settings.bookmarks else { return Ok(None) };
+        let named = |at: Position| {
+            (TopicPartition { topic: at.topic.into(), partition: at.partition }, at.offset)
+        };
+        Ok(Some(Self(ask_sink(&**read, stop)?.into_iter().map(named).collect())))
+    }
+
+    pub(crate) fn of(&self, name: &TopicPartition) -> i64 {
+        self.0.get(name).copied().unwrap_or(0)
+    }
 }
 
 fn commit_of(checkpoint: &Checkpoint) -> Commit {
@@ -68,7 +103,7 @@ fn commit_of(checkpoint: &Checkpoint) -> Commit {
 
 /// Commits "latest" for every partition before joining, so that neither a crash nor a member that
 /// starts later moves it. The broker refuses this if the group has members already.
-fn mark_start(inspector: &Inspector<'_>, new: &[&PartitionStart]) {
+fn mark_start(inspector: &Inspector, new: &[&PartitionStart]) {
     let commits: Vec<_> =
         new.iter().map(|new| (new.name(), commit_of(&Checkpoint::at(new.start)))).collect();
     if let Err(error) = offsets::commit(&inspector.consumer, &commits) {
@@ -76,14 +111,10 @@ fn mark_start(inspector: &Inspector<'_>, new: &[&PartitionStart]) {
     }
 }
 
-fn read_ledger(
-    ledger: &ReadLedger,
-    group: &str,
-    stop: &CancellationToken,
-) -> Result<Vec<LedgerPosition>, Error> {
+fn ask_sink<T>(ask: impl Fn() -> Result<T, Failure>, stop: &CancellationToken) -> Result<T, Error> {
     let failures = Throttle::default();
     loop {
-        match ledger(group) {
+        match ask() {
             Err(failure) if failure.kind() == FailureKind::Unavailable && !stop.is_cancelled() => {
                 if failures.lets_through() {
                     tracing::warn!("the sink is unavailable, so the start waits: {failure}");
@@ -96,7 +127,7 @@ fn read_ledger(
 }
 
 fn resume_from_ledger(
-    inspector: &Inspector<'_>,
+    inspector: &Inspector,
     positions: &[LedgerPosition],
     partitions: &mut [PartitionStart],
 ) -> Result<(), Error> {

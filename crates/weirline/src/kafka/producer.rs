@@ -7,9 +7,10 @@ use rdkafka::producer::{FutureProducer, FutureRecord, Producer as _};
 use tokio::sync::RwLock;
 
 use super::context::Context;
-use super::properties;
-use crate::Error;
+use super::{TopicPartition, properties, raw};
+use crate::replay::Origin;
 use crate::settings::Settings;
+use crate::{Error, Header, Record, ReviewEvent};
 
 /// The client copies each record, so this bounds what is held twice.
 const MOST_IN_FLIGHT: u32 = 8192;
@@ -40,6 +41,12 @@ impl Producer {
         Ok(Self { client, road: RwLock::with_max_readers((), MOST_IN_FLIGHT) })
     }
 
+    /// Has the client learn a topic's partitions now, where it would take minutes. It blocks.
+    pub(crate) fn refresh(&self, topic: &str) {
+        // If this fails, so does the next send, with its own message.
+        let _ = self.client.client().fetch_metadata(Some(topic), super::REQUEST_TIMEOUT);
+    }
+
     /// Waits for the broker's acknowledgement.
     pub(crate) async fn send<'a>(
         &self,
@@ -56,6 +63,42 @@ impl Producer {
             }
             sent => sent,
         }
+    }
+
+    pub(crate) async fn send_event(
+        &self,
+        topic: &str,
+        event: &ReviewEvent,
+    ) -> Result<(), SendError> {
+        let json = serde_json::to_vec(event).expect("it is plain data");
+        let header = Header { name: ReviewEvent::HEADER.as_bytes(), value: Some(&json) };
+        let record = |payload| FutureRecord {
+            payload,
+            headers: Some(raw::owned_headers([header].into_iter())),
+            ..FutureRecord::to(topic)
+        };
+        match self.send(|| record(event.value.as_deref())).await {
+            // A correction this large cannot be replayed either, and must not hold up other events.
+            Err(SendError::TooLarge) => self.send(|| record(None)).await,
+            sent => sent,
+        }
+    }
+
+    /// Sends a copy of `record` to a partition of a private topic.
+    pub(crate) async fn send_private(
+        &self,
+        to: &TopicPartition,
+        record: &Record,
+        origin: &Origin,
+    ) -> Result<(), SendError> {
+        self.send(|| FutureRecord {
+            partition: Some(to.partition),
+            key: record.key(),
+            payload: record.value(),
+            headers: Some(origin.added_to(record)),
+            ..FutureRecord::to(&to.topic)
+        })
+        .await
     }
 
     async fn send_once(&self, record: FutureRecord<'_, [u8], [u8]>) -> Result<(), SendError> {

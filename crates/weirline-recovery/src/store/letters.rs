@@ -1,0 +1,194 @@
+//! Reads dead letters: their standing alone, or whole.
+
+use jiff::Timestamp;
+use weirline::Record;
+
+use super::database::{Connection, Row, Value, values};
+use crate::{Letter, Result, State};
+
+/// Whole letters are read this many bytes at a time, or this many letters.
+const BATCH_BYTES: i64 = 32 << 20;
+pub(crate) const BATCH_LETTERS: usize = 2000;
+
+const STANDING: &str = "SELECT id, original_topic, original_partition, original_offset, \
+    original_timestamp, state, replay_count, error_class, error_message, error_round, partner_id, \
+    failed_at, payload_round, corrected_at_ms";
+pub(super) const AT_ORIGIN: &str = "consumer_group = $1 AND original_topic = $2 AND \
+    original_partition = $3 AND original_offset = $4 AND original_timestamp = $5";
+
+/// What tells one source record from every other.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Origin {
+    pub(crate) topic: String,
+    pub(crate) partition: i32,
+    pub(crate) offset: i64,
+    pub(crate) timestamp: i64,
+}
+
+impl Origin {
+    pub(crate) fn of(record: &Record) -> Self {
+        let (topic, timestamp) = (record.topic().into(), record.timestamp().unwrap_or(-1));
+        Self { topic, partition: record.partition(), offset: record.offset(), timestamp }
+    }
+
+    /// Reads a [`Record::id`].
+    pub(crate) fn parse(id: &str) -> Option<Self> {
+        let mut parts = id.rsplitn(4, ':');
+        let (timestamp, offset) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
+        Some(Self {
+            partition: parts.next()?.parse().ok()?,
+            topic: parts.next()?.into(),
+            offset,
+            timestamp,
+        })
+    }
+
+    pub(crate) fn record_id(&self) -> String {
+        format!("{}:{}:{}:{}", self.topic, self.partition, self.offset, self.timestamp)
+    }
+
+    pub(super) fn values(&self, group: &str) -> Vec<Value> {
+        values![group, &self.topic, self.partition, self.offset, self.timestamp]
+    }
+}
+
+/// All of a dead letter that events change, or that decides what they change.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Standing {
+    pub(crate) id: i64,
+    pub(crate) origin: Origin,
+    pub(crate) state: State,
+    /// The latest replay.
+    pub(crate) round: u32,
+    pub(crate) class: String,
+    pub(crate) message: String,
+    /// The replay that the class and message come from.
+    pub(crate) error_round: u32,
+    pub(crate) partner: Option<String>,
+    pub(crate) failed_at: Timestamp,
+    /// The replay that the stored record comes from: 0, unless its first dead letter is not in yet.
+    pub(crate) payload_round: u32,
+    pub(crate) corrected_at: Option<i64>,
+}
+
+impl Standing {
+    fn read(row: &mut Row) -> Self {
+        let (id, topic, partition) = (row.integer(), row.text(), row.integer() as i32);
+        Self {
+            id,
+            origin: Origin { topic, partition, offset: row.integer(), timestamp: row.integer() },
+            state: row.text().parse().unwrap_or(State::PendingReview),
+            round: row.integer() as u32,
+            class: row.text(),
+            message: row.text(),
+            error_round: row.integer() as u32,
+            partner: row.maybe_text(),
+            failed_at: row.time(),
+            payload_round: row.integer() as u32,
+            corrected_at: row.maybe_integer(),
+        }
+    }
+}
+
+fn standings(rows: Vec<Row>) -> Vec<Standing> {
+    rows.into_iter().map(|mut row| Standing::read(&mut row)).collect()
+}
+
+pub(crate) fn at<'a>(
+    connection: &Connection,
+    group: &str,
+    origins: impl IntoIterator<Item = &'a Origin>,
+) -> Result<Vec<Standing>> {
+    let query = format!("{STANDING} FROM dead_letters WHERE {AT_ORIGIN}");
+    connection
+        .for_each(&query, origins.into_iter().map(|origin| origin.values(group)))
+        .map(standings)
+}
+
+/// The `||` keeps the planners from an index that starts with the group.
+fn by_id(connection: &Connection, select: &str, group: &str, ids: &[i64]) -> Result<Vec<Row>> {
+    let query = format!("{select} FROM dead_letters WHERE id = $1 AND consumer_group || '' = $2");
+    connection.for_each(&query, ids.iter().map(|&id| values![id, group]))
+}
+
+pub(crate) fn with_ids(connection: &Connection, group: &str, ids: &[i64]) -> Result<Vec<Standing>> {
+    by_id(connection, STANDING, group, ids).map(standings)
+}
+
+/// Those of one partition from an offset on, as many as make a batch.
+pub(crate) fn from_offset(
+    connection: &Connection,
+    group: &str,
+    from: &Origin,
+) -> Result<Vec<Standing>> {
+    let query = format!(
+        "{STANDING} FROM dead_letters WHERE consumer_group = $1 AND original_topic = $2 AND \
+         original_partition = $3 AND (original_offset, original_timestamp) >= ($4, $5) \
+         ORDER BY original_offset, original_timestamp LIMIT {BATCH_LETTERS}"
+    );
+    connection.query(&query, from.values(group)).map(standings)
+}
+
+/// Gives whole letters in the order of `ids`, a batch at a time, while `each` says to go on.
+pub(crate) fn load(
+    connection: &Connection,
+    group: &str,
+    ids: &[i64],
+    mut each: impl FnMut(Vec<Letter>) -> Result<bool>,
+) -> Result<()> {
+    let sizes = "SELECT id, CAST(coalesce(length(payload), 0) + coalesce(length(correction), 0) + \
+                 coalesce(length(record_key), 0) + length(headers) AS bigint)";
+    let whole = format!(
+        "{STANDING}, trace_id, handler_version, original_topic_id, attempts, outcome_unknown, \
+         is_reference, correction, record_key, payload, headers"
+    );
+    for ids in ids.chunks(BATCH_LETTERS) {
+        let (mut total, mut batches) = (0, vec![Vec::new()]);
+        for mut row in by_id(connection, sizes, group, ids)? {
+            if total >= BATCH_BYTES {
+                total = 0;
+                batches.push(Vec::new());
+            }
+            batches.last_mut().expect("there is one").push(row.integer());
+            total += row.integer();
+        }
+        for ids in batches {
+            if !each(
+                by_id(connection, &whole, group, &ids)?.into_iter().map(read_letter).collect(),
+            )? {
+                return Ok(());
+            }
+        }
+    }
+    Ok(())
+}
+
+fn read_letter(mut row: Row) -> Letter {
+    let Standing { id, origin, state, round, class, message, partner, failed_at, .. } =
+        Standing::read(&mut row);
+    let Origin { topic, partition, offset, timestamp } = origin;
+    Letter {
+        id,
+        state,
+        replay_count: round,
+        error_class: class,
+        error_message: message,
+        partner_id: partner,
+        failed_at,
+        trace_id: row.maybe_text(),
+        handler_version: row.maybe_text(),
+        topic_id: row.maybe_integer().map(|id| id as u32),
+        attempts: row.integer() as u32,
+        outcome_unknown: row.integer() != 0,
+        is_reference: row.integer() != 0,
+        correction: row.bytes(),
+        record: (Record::builder()
+            .topic(topic)
+            .partition(partition)
+            .offset(offset)
+            .timestamp(timestamp))
+        .contents(row.bytes().as_deref(), row.bytes().as_deref(), [])
+        .encoded_headers(row.bytes().unwrap_or_default())
+        .build(),
+    }
+}

@@ -1,0 +1,301 @@
+//! Folds dead letters and events into the store.
+//!
+//! They come from several topics, in any order and any number of times, so each change is a step
+//! up a fixed ladder. That is what lets a store be rebuilt.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use weirline::{DeadLetter, ReviewAction, ReviewEvent};
+
+use super::counts::Changes;
+use super::database::{Connection, values};
+use super::letters::{self, AT_ORIGIN, Origin, Standing};
+use super::{events, next_id};
+use crate::{Result, State, time};
+
+/// An index entry has a limit, and these are in one.
+const LONGEST_NAME: usize = 256;
+const LONGEST_MESSAGE: usize = 4096;
+
+fn cut(text: &str, limit: usize) -> String {
+    text[..text.floor_char_boundary(limit)].replace('\0', "\u{fffd}")
+}
+
+/// A record that has landed stays so. Otherwise the latest round counts, and its latest stage.
+fn rung(state: State, round: u32) -> (u8, u32, u8) {
+    match state {
+        State::Resolved => (2, round, 0),
+        State::Superseded => (1, round, 0),
+        State::Replaying => (0, round, 0),
+        State::PendingReview => (0, round, 1),
+        State::Discarded => (0, round, 2),
+    }
+}
+
+impl Standing {
+    fn new(id: i64, letter: &DeadLetter) -> Self {
+        Self {
+            id,
+            origin: Origin::of(&letter.record),
+            state: State::PendingReview,
+            round: letter.round,
+            class: cut(&letter.class, LONGEST_NAME),
+            message: cut(&letter.message, LONGEST_MESSAGE),
+            error_round: letter.round,
+            partner: letter
+                .partner
+                .as_ref()
+                .filter(|id| !id.is_empty())
+                .map(|id| cut(id, LONGEST_NAME)),
+            failed_at: time(letter.failed_at),
+            payload_round: letter.round,
+            corrected_at: None,
+        }
+    }
+
+    /// Its latest failure as an event, if that is also its first.
+    pub(crate) fn failure(&self) -> ReviewEvent {
+        let mut event =
+            ReviewEvent::new(self.origin.record_id(), ReviewAction::Failed, self.error_round);
+        event.at = self.failed_at.as_millisecond();
+        (event.class, event.why) = (Some(self.class.clone()), Some(self.message.clone()));
+        event
+    }
+
+    fn take(&mut self, event: &ReviewEvent) {
+        let state = match event.action {
+            ReviewAction::Edited => return,
+            ReviewAction::Replayed => State::Replaying,
+            ReviewAction::Discarded => State::Discarded,
+            ReviewAction::Failed => State::PendingReview,
+            ReviewAction::Resolved => State::Resolved,
+            ReviewAction::Superseded => State::Superseded,
+        };
+        if rung(state, event.round) > rung(self.state, self.round) {
+            self.state = state;
+        }
+        self.round = self.round.max(event.round);
+        if event.action == ReviewAction::Failed && event.round > self.error_round {
+            self.class = cut(event.class.as_deref().unwrap_or_default(), LONGEST_NAME);
+            self.message = cut(event.why.as_deref().unwrap_or_default(), LONGEST_MESSAGE);
+            self.error_round = event.round;
+        }
+    }
+}
+
+/// One transaction's changes to one group's letters.
+struct Merge<'a> {
+    tx: &'a Connection,
+    group: &'a str,
+    /// Each as the table has it, and as it is to be.
+    known: BTreeMap<Origin, (Standing, Standing)>,
+    counts: Changes,
+}
+
+/// Takes in what was read from the topics.
+pub(crate) fn receive(
+    tx: &Connection,
+    group: &str,
+    new: &[DeadLetter],
+    mut events: Vec<ReviewEvent>,
+) -> Result<()> {
+    let named = events.iter().filter_map(|event| Origin::parse(&event.record));
+    let origins =
+        BTreeSet::from_iter(named.chain(new.iter().map(|letter| Origin::of(&letter.record))));
+    let mut merge = Merge::new(tx, group, letters::at(tx, group, &origins)?);
+    let earlier = merge.add_letters(new, &mut events)?;
+    events::log(tx, group, &events)?;
+    events.extend(earlier);
+    merge.finish(&events)
+}
+
+/// Takes in what a reviewer does to `standings`, and leaves it in the outbox.
+pub(crate) fn act(
+    tx: &Connection,
+    group: &str,
+    standings: Vec<Standing>,
+    events: &[ReviewEvent],
+) -> Result<()> {
+    events::post(tx, group, events::log(tx, group, events)?)?;
+    Merge::new(tx, group, standings).finish(events)
+}
+
+impl<'a> Merge<'a> {
+    fn new(tx: &'a Connection, group: &'a str, standings: Vec<Standing>) -> Self {
+        let known = standings.into_iter().map(|old| (old.origin.clone(), (old.clone(), old)));
+        Self { tx, group, known: known.collect(), counts: Changes::default() }
+    }
+
+    /// Adds to `events` the failures that the letters tell of, and gives the events that had
+    /// arrived before their letters.
+    fn add_letters(
+        &mut self,
+        letters: &[DeadLetter],
+        events: &mut Vec<ReviewEvent>,
+    ) -> Result<Vec<ReviewEvent>> {
+        let mut letters = Vec::from_iter(letters);
+        letters.sort_by_key(|letter| letter.round);
+        let (mut id, mut rows, mut added) =
+            (next_id(self.tx, "dead_letters")?, Vec::new(), Vec::new());
+        for letter in letters {
+            let new = Standing::new(id, letter);
+            let row = |new: &Standing| {
+                let DeadLetter { record, trace_id, handler_version, topic_id, .. } = letter;
+                let [trace_id, version] = [trace_id, handler_version]
+                    .map(|text| text.as_ref().map(|text| cut(text, LONGEST_NAME)));
+                let contents = values![
+                    new.partner.as_deref(),
+                    new.failed_at,
+                    new.payload_round,
+                    trace_id.as_deref(),
+                    version.as_deref(),
+                    topic_id.map(i64::from),
+                    letter.attempts,
+                    letter.outcome_unknown,
+                    letter.is_reference,
+                    record.key(),
+                    Some(record.encoded_headers()),
+                    record.value(),
+                ];
+                new.origin.values(self.group).into_iter().chain(contents).collect::<Vec<_>>()
+            };
+            let known = self.known.get_mut(&new.origin);
+            let is_earlier =
+                known.as_ref().is_some_and(|(_, old)| letter.round < old.payload_round);
+            events.extend((letter.round > 0 || is_earlier).then(|| new.failure()));
+            match known {
+                None => {
+                    let mut row = row(&new);
+                    row.extend(values![id, new.round, &new.class, &new.message]);
+                    rows.push(row);
+                    added.push(new.origin.record_id());
+                    self.counts.add(&new, 1);
+                    self.known.insert(new.origin.clone(), (new.clone(), new));
+                    id += 1;
+                }
+                Some((stored, wanted)) if is_earlier => {
+                    self.tx.query(&format!("{REPLACE} WHERE {AT_ORIGIN}"), row(&new))?;
+                    self.counts.add(stored, -1);
+                    let Standing { partner, failed_at, payload_round, .. } = new;
+                    *stored = Standing { partner, failed_at, payload_round, ..stored.clone() };
+                    *wanted = stored.clone();
+                    self.counts.add(stored, 1);
+                }
+                Some(_) => {}
+            }
+        }
+        self.tx.for_each(INSERT, rows)?;
+        events::of(self.tx, self.group, added)
+    }
+
+    fn finish(mut self, events: &[ReviewEvent]) -> Result<()> {
+        for event in events {
+            let known = Origin::parse(&event.record).and_then(|origin| self.known.get_mut(&origin));
+            let Some((_, wanted)) = known else { continue };
+            wanted.take(event);
+            if let Some(value) =
+                event.value.as_deref().filter(|_| Some(event.at) > wanted.corrected_at)
+            {
+                wanted.corrected_at = Some(event.at);
+                let correct =
+                    "UPDATE dead_letters SET correction = $2, corrected_at_ms = $3 WHERE id = $1";
+                self.tx.query(correct, values![wanted.id, Some(value), event.at])?;
+            }
+        }
+        let (mut rows, mut first_failures) = (Vec::new(), Vec::new());
+        for (stored, wanted) in self.known.values().filter(|(stored, wanted)| stored != wanted) {
+            // Most records fail once, so the first failure is logged only when it is overwritten.
+            first_failures.extend(
+                (stored.error_round == 0 && wanted.error_round > 0).then(|| stored.failure()),
+            );
+            self.counts.add(stored, -1);
+            self.counts.add(wanted, 1);
+            let Standing { id, state, round, class, message, error_round, .. } = wanted;
+            rows.push(values![*id, state.name(), *round, class, message, *error_round]);
+        }
+        self.tx.for_each(UPDATE, rows)?;
+        events::log(self.tx, self.group, &first_failures)?;
+        self.counts.write(self.tx, self.group)
+    }
+}
+
+const INSERT: &str = "INSERT INTO dead_letters (consumer_group, original_topic, original_partition, \
+    original_offset, original_timestamp, partner_id, failed_at, payload_round, trace_id, \
+    handler_version, original_topic_id, attempts, outcome_unknown, is_reference, record_key, headers, \
+    payload, id, replay_count, error_round, error_class, error_message, state) \
+    SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $19, \
+    $20, $21, 'PENDING_REVIEW' {from}";
+const REPLACE: &str = "UPDATE dead_letters SET partner_id = $6, failed_at = $7, payload_round = $8, \
+    trace_id = $9, handler_version = $10, original_topic_id = $11, attempts = $12, \
+    outcome_unknown = $13, is_reference = $14, record_key = $15, headers = $16, payload = $17";
+const UPDATE: &str = "UPDATE dead_letters SET state = $2, replay_count = $3, error_class = $4, \
+    error_message = $5, error_round = $6 {from} WHERE id = $1";
+
+#[cfg(test)]
+mod tests {
+    use weirline::{Engine, Record};
+
+    use super::*;
+    use crate::{Recovery, Selection, Store};
+
+    fn letter(round: u32, class: &str, value: &str) -> DeadLetter {
+        let record = Record::builder().offset(7).timestamp(9).value(value).build();
+        let mut letter = DeadLetter::new(&record, record.clone(), class.into(), "why".into());
+        (letter.round, letter.failed_at) = (round, (1000 + round).into());
+        letter
+    }
+
+    fn event(action: ReviewAction, round: u32, value: Option<&str>) -> ReviewEvent {
+        let mut event = ReviewEvent::new("test:0:7:9".into(), action, round);
+        (event.at, event.value) = ((2000 + round).into(), value.map(Vec::from));
+        event
+    }
+
+    #[test]
+    fn any_order_and_any_repeats_give_the_same_letter_history_and_counts() {
+        use ReviewAction::*;
+        let letters = [letter(0, "First", "original"), letter(1, "Second", "edit 1")];
+        let events = [
+            event(Edited, 0, Some("edit 1")),
+            event(Replayed, 1, None),
+            event(Edited, 1, Some("edit 2")),
+            event(Discarded, 1, None),
+            event(Replayed, 2, None),
+        ];
+        let folder = tempfile::TempDir::new().unwrap();
+        let store = Store::sqlite(folder.path().join("review.db"));
+        for seed in 0..100 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let mut order = Vec::from_iter((0..7).chain((0..4).map(|_| rng.usize(..7))));
+            rng.shuffle(&mut order);
+            let recovery =
+                Recovery::new(&Engine::builder("unused", format!("g{seed}")), store.clone());
+            for batch in order.chunks(rng.usize(1..6)) {
+                let new = Vec::from_iter(batch.iter().filter_map(|&at| letters.get(at).cloned()));
+                let events = batch.iter().filter_map(|&at| events.get(at.checked_sub(2)?).cloned());
+                store.write(|tx| receive(tx, recovery.group(), &new, events.collect())).unwrap();
+            }
+            let (found, history) = recovery.letter(seed as i64 + 1).unwrap();
+            assert_eq!(
+                (found.state, found.replay_count, &*found.error_class),
+                (State::Replaying, 2, "Second"),
+                "{order:?}"
+            );
+            assert_eq!(
+                (found.record.value(), found.correction.as_deref()),
+                (Some(&b"original"[..]), Some(&b"edit 2"[..]))
+            );
+            assert_eq!(
+                (found.failed_at, history.len(), history[0].class.as_deref()),
+                (time(1000), 7, Some("First"))
+            );
+            let summary = recovery
+                .summary(&Selection { states: State::ALL.into(), ..Selection::default() })
+                .unwrap();
+            assert_eq!(
+                Vec::from_iter(summary.groups.iter().map(|g| (g.state, &*g.error_class, g.count))),
+                [(State::Replaying, "Second", 1)]
+            );
+        }
+    }
+}
