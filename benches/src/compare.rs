@@ -11,10 +11,10 @@ use comfy_table::{Table, presets};
 use serde_json::Value;
 use weirline_testkit::{Cluster, ClusterOptions, Kafka, Postgres, unique};
 
-use crate::{http, sql};
+use crate::{http, review, sql};
 
 const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers/peers");
-const FIGURES: [&str; 8] = [
+const FIGURES: &[&str] = &[
     "decide_p99_us",
     "records_per_s",
     "cpu_ns_per_record",
@@ -23,6 +23,11 @@ const FIGURES: [&str; 8] = [
     "cpu_percent",
     "mean_wait_ms",
     "peak_rss_mib",
+    "dead_letters_per_s",
+    "intake_per_s",
+    "replay_per_s",
+    "slowest_page_ms",
+    "slowest_list_ms",
 ];
 
 /// A name, the program that runs it, and that program's name for it.
@@ -38,6 +43,8 @@ const JAVA: Contestant = ("bare Java loop", PEERS, "loop");
 const SPRING: Contestant = ("Spring Kafka", PEERS, "spring");
 const PARALLEL: Contestant = ("Parallel Consumer", PEERS, "parallel-consumer");
 const BINARY: Contestant = ("weirline run", "weirline", "");
+const IN_SQLITE: Contestant = ("review store in SQLite", "weirline", "sqlite");
+const IN_POSTGRES: Contestant = ("review store in PostgreSQL", "weirline", "postgres");
 const COPY: Contestant = ("bare binary COPY", PEERS, "copy");
 const POSTER: Contestant = ("bare reqwest loop", "pass", "bare");
 
@@ -51,6 +58,8 @@ enum Workload {
     Http,
     Postgres,
     Isolation,
+    Review,
+    Audit,
 }
 
 /// Measures Weirline beside its peers and the bare client, on real Kafka.
@@ -140,7 +149,8 @@ impl Bench {
             Workload::Idle => &[WEIRLINE],
             Workload::Http => &[BINARY, POSTER],
             Workload::Postgres => &[BINARY, SPRING, COPY],
-            Workload::Isolation => &[BINARY],
+            Workload::Isolation | Workload::Audit => &[BINARY],
+            Workload::Review => &[IN_SQLITE, IN_POSTGRES],
         };
         let mut results = Results::default();
         for _ in 0..self.arguments.rounds {
@@ -208,6 +218,19 @@ impl Bench {
                 sql::land(&program(name), brokers, &self.filled(1_000_000)?, self.postgres())
             }
             Workload::Isolation => sql::isolate(&program(name), &self.kafka, self.postgres()),
+            Workload::Review => review::review(
+                &program(name),
+                &self.kafka,
+                &self.filled(review::LETTERS)?,
+                self.postgres(),
+                subject,
+            ),
+            Workload::Audit => review::audit(
+                &program(name),
+                &self.kafka,
+                &self.filled(review::AUDITED)?,
+                self.postgres(),
+            ),
             Workload::Http => {
                 let (count, topic) = (1_000_000, self.filled(1_000_000)?);
                 http::serve(count, |url| match subject {
@@ -236,7 +259,7 @@ impl Results {
     fn table(&self) -> Table {
         let is_measured =
             |figure: &&str| self.0.keys().any(|name| !self.sorted(name, figure).is_empty());
-        let figures: Vec<_> = FIGURES.into_iter().filter(is_measured).collect();
+        let figures: Vec<_> = FIGURES.iter().copied().filter(is_measured).collect();
         let mut table = Table::new();
         table
             .load_style(presets::ASCII_MARKDOWN)
@@ -304,6 +327,29 @@ impl Results {
                     10.0,
                 ),
             ],
+            Workload::Review => {
+                let both =
+                    |figure| [IN_SQLITE, IN_POSTGRES].map(|store| self.median(store, figure));
+                let least = |figure| both(figure).into_iter().fold(f64::INFINITY, f64::min);
+                let most = |figure| both(figure).into_iter().fold(0.0, f64::max);
+                vec![
+                    at_least(
+                        "intake a second, in the slower store",
+                        least("intake_per_s"),
+                        20_000.0,
+                    ),
+                    at_least(
+                        "replays a second, in the slower store",
+                        least("replay_per_s"),
+                        20_000.0,
+                    ),
+                    at_most("the slowest page, in ms", most("slowest_page_ms"), 200.0),
+                    at_most("the slowest list, in ms", most("slowest_list_ms"), 200.0),
+                ]
+            }
+            Workload::Audit => {
+                vec![at_most("MiB resident", self.median(BINARY, "peak_rss_mib"), 256.0)]
+            }
             Workload::Http => {
                 vec![at_least("share of the bare loop", ratio(BINARY, POSTER, rate), 0.9)]
             }

@@ -5,6 +5,7 @@ mod http;
 mod latency;
 mod meter;
 pub mod pass;
+mod review;
 mod sql;
 
 use std::process::Command;

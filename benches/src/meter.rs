@@ -47,7 +47,7 @@ pub(crate) fn account(key: Option<&[u8]>) -> usize {
 }
 
 pub(crate) fn peak_rss_mib() -> usize {
-    weirline_testkit::memory_of(std::process::id(), "VmHWM") >> 20
+    weirline_testkit::memory_of(std::process::id(), "VmHWM").expect("this process") >> 20
 }
 
 impl Meter {

@@ -17,7 +17,7 @@ use crate::meter::number;
 use crate::start_binary;
 
 /// The peers' table, and field rules on most of it.
-fn fresh_table(postgres: &Postgres) -> String {
+pub(crate) fn fresh_table(postgres: &Postgres) -> String {
     postgres.sql(
         "postgres",
         "DROP TABLE IF EXISTS bench_payments; CREATE TABLE bench_payments (id bigint PRIMARY KEY,

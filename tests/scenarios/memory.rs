@@ -62,8 +62,8 @@ fn peak(
     wait_until("the backlog", || reader.is_finished());
     rig.wait_until_drained();
     // An unoptimised build has several times the code, which is left out.
-    let peak = memory_of(run.id(), "VmHWM")
-        - if cfg!(debug_assertions) { memory_of(run.id(), "RssFile") } else { 0 };
+    let peak = memory_of(run.id(), "VmHWM").unwrap()
+        - if cfg!(debug_assertions) { memory_of(run.id(), "RssFile").unwrap() } else { 0 };
     run.kill().unwrap();
     run.wait().unwrap();
     reader.join().unwrap();

@@ -280,7 +280,8 @@ fn a_letter_from_before_its_topic_was_made_anew_is_not_taken_for_the_record_at_i
         desk.catch_up();
         desk.expect(0, "dlq replay --all --yes");
         desk.catch_up();
-        [11, 12].map(send);
+        send(11);
+        send(12);
         desk.catch_up();
         assert_eq!(database.sql(ROWS), "-2\n-1\n1\n10\n11\n12");
     });

@@ -15,12 +15,13 @@ const GATES: &str = "
         RAISE 'its process was killed';
     END $$;
     CREATE TRIGGER marking AFTER INSERT ON dead_letter_outbox EXECUTE FUNCTION gate('marking');
-    CREATE TRIGGER marked AFTER DELETE ON dead_letter_outbox EXECUTE FUNCTION gate('marked');
-    CREATE CONSTRAINT TRIGGER sent AFTER DELETE ON dead_letter_outbox INITIALLY DEFERRED
-        FOR EACH ROW EXECUTE FUNCTION gate('sent');
+    CREATE TRIGGER sent AFTER DELETE ON dead_letter_outbox EXECUTE FUNCTION gate('sent');
     CREATE TRIGGER writing AFTER INSERT ON t EXECUTE FUNCTION gate('writing');
     CREATE TRIGGER resolving AFTER UPDATE ON dead_letters FOR EACH ROW WHEN (new.state = 'RESOLVED')
         EXECUTE FUNCTION gate('resolving')";
+/// Takes the place of a process that is sending, for which the next one waits.
+const OTHER_SENDER: &str = "DO $$ BEGIN PERFORM pg_advisory_lock(hashtext('dead_letter_outbox'));
+    WHILE EXISTS (SELECT FROM gate) LOOP PERFORM pg_sleep(0.02); END LOOP; END $$";
 const AT_GATE: &str = "SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'";
 const COUNTS: &str = "SELECT count(*), count(DISTINCT n) FROM t WHERE n < 0";
 const EACH: i64 = 30;
@@ -42,6 +43,11 @@ fn a_replay_lands_once_whichever_process_is_killed_at_whichever_step() {
         let mut victim: Process = match step {
             "marking" | "marked" | "sent" => {
                 database.sql(&format!("INSERT INTO gate VALUES ('{step}')"));
+                if let ("marked", Database::Postgres(name)) = (step, &database) {
+                    let name = name.clone();
+                    std::thread::spawn(move || SERVER.sql(&name, OTHER_SENDER));
+                    wait_until("the other sender", || database.sql(AT_GATE) == "t");
+                }
                 replay()
             }
             _ => {
@@ -59,6 +65,7 @@ fn a_replay_lands_once_whichever_process_is_killed_at_whichever_step() {
             "written" => {
                 database.sql(COUNTS) == landed && victim.stderr().contains("does not take")
             }
+            "marked" => database.sql(STATES).contains("REPLAYING"),
             _ => database.sql(AT_GATE) == "t",
         });
         victim.signal("KILL");
@@ -67,19 +74,25 @@ fn a_replay_lands_once_whichever_process_is_killed_at_whichever_step() {
         rig.kafka.configure(&review_topic, &[]);
 
         // Once its letters are marked, the recovery group finishes what the command began.
-        let running = [desk.start("run"), desk.start("recover")];
+        // It goes first, since it does not send again what has its outcome already.
+        let recover = desk.start("recover");
+        wait_until("the outbox", || database.sql("SELECT count(*) FROM dead_letter_outbox") == "0");
+        let running = [desk.start("run"), recover];
         if step == "marking" {
             assert_mentions(&database.sql(STATES), &[&format!("PENDING_REVIEW|{EACH}")]);
             desk.expect(0, "dlq replay --all --yes");
         }
         wait_until("the outcomes", || database.sql(STATES) == format!("RESOLVED|{}", round * EACH));
-        running.map(|mut process| (process.signal("TERM"), process.wait()));
+        for mut process in running {
+            process.signal("TERM");
+            assert_eq!(process.wait(), Some(0));
+        }
         desk.catch_up();
         assert_eq!(database.sql(COUNTS), landed, "after a kill at {step}");
     }
     let sent: i64 = rig.kafka.ends(&format!("{}.{}.replay", rig.group, rig.topic)).iter().sum();
     assert_eq!(sent, (steps.len() as i64 + 1) * EACH, "only the kill after sending repeats them");
-    let logged =
-        "SELECT count(*) FROM dead_letter_actions WHERE action = 'replayed' AND who IS NOT NULL";
+    let logged = "SELECT count(*) FROM dead_letters JOIN dead_letter_actions AS done ON who IS NOT NULL \
+         AND history LIKE done.id || '/1/replayed %'";
     assert_eq!(database.sql(logged), (steps.len() as i64 * EACH).to_string());
 }

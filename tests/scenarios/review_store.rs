@@ -118,6 +118,7 @@ fn a_store_that_is_lost_or_restored_is_rebuilt_from_the_topics_with_states_corre
             "_counts",
             "_times",
             "_bookmarks",
+            "_early_actions",
             "_outbox",
             "_intakes",
             "_migrations",

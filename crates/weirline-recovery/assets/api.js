@@ -5,7 +5,7 @@ import { dialog, field, html, notice } from "./dom.js";
 /**
  * @typedef {keyof typeof import("./dom.js").STATES} State
  * @typedef {{ ids?: number[], states?: State[], class?: string, partner?: string, since?: string, search?: string }} Selection
- * @typedef {{ state: State, error_class: string, partner_id: string | null, count: number, oldest: string, error_message: string }} Group
+ * @typedef {{ state: State, error_class: string, partner_id: string | null, count: number, oldest: string | null, error_message: string | null }} Group
  * @typedef {{ span_ms: number, buckets: [number, string, number][] }} Timeline
  * @typedef {{ summary: { states: Record<State, number>, groups: Group[], more_groups: number }, timeline: Timeline }} Overview
  * @typedef {{ name?: string, name_base64?: string, value?: string | null, value_base64?: string }} Header

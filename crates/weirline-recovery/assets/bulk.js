@@ -155,7 +155,7 @@ async function carryOut(action, selection) {
         ? "The sink upserts with no version. Replay even if that undoes later records."
         : "";
       options.append(
-        field("The most a second", rate),
+        field("Rate limit, in letters a second", rate),
         warning && html("label", { class: "check" }, force, warning),
       );
     }

@@ -32,11 +32,11 @@ function groupRow({ state, error_class, partner_id, count, oldest, error_message
   return html(
     "tr",
     {},
-    html("td", { class: "wide" }, open, html("small", {}, visible(error_message))),
+    html("td", { class: "wide" }, open, html("small", {}, visible(error_message ?? ""))),
     html("td", { class: partner_id === null ? "faint" : "name" }, visible(partner_id ?? "none")),
     html("td", { class: "number" }, number(count)),
     html("td", {}, html("div", { class: "share" }, share)),
-    html("td", { class: "number" }, age(oldest)),
+    html("td", { class: "number" }, oldest && age(oldest)),
     html("td", { class: "row-actions" }, ...bulkButtons(() => ({ states: [state], ...filters }), state)),
   );
 }

@@ -8,8 +8,10 @@ use weirline_rules::{Causes, LARGEST_INPUT, Trial};
 
 use crate::store::letters::{self, BATCH_LETTERS, Standing};
 use crate::store::merge;
-use crate::{Error, Letter, Recovery, Result, Selected, State};
+use crate::{Error, Letter, Recovery, Result, Selected, State, now};
 
+/// Letters in one transaction. Fewer would write the same pages of the indexes more often.
+const STEP: usize = 10_000;
 const LONGEST_WHO: usize = 200;
 const LONGEST_WHY: usize = 2000;
 
@@ -45,12 +47,13 @@ impl Act {
         }
     }
 
-    fn event(&self, letter: &Standing, action: ReviewAction) -> ReviewEvent {
+    fn event(&self, letter: &Standing, action: ReviewAction, at: i64) -> ReviewEvent {
         let is_replay = action == ReviewAction::Replayed;
         let mut event = ReviewEvent::new(
             letter.origin.record_id(),
             action,
             letter.round + u32::from(is_replay),
+            at,
         );
         event.who = Some(self.who.clone());
         event.why = self.why.clone().filter(|why| !why.trim().is_empty());
@@ -144,9 +147,9 @@ impl Recovery {
                     letter.state
                 )));
             }
-            let mut event = act.event(&letter, ReviewAction::Edited);
             // The latest edit counts, whatever the clock of the one before said.
-            event.at = event.at.max(letter.corrected_at.map_or(0, |at| at + 1));
+            let at = now().max(letter.history.corrected_at().map_or(0, |at| at + 1));
+            let mut event = act.event(&letter, ReviewAction::Edited, at);
             event.value = Some(value.into());
             merge::act(tx, self.group(), vec![letter], &[event])
         })?;
@@ -164,7 +167,7 @@ impl Recovery {
     ) -> Result<Progress> {
         act.check()?;
         let mut progress = Progress::default();
-        for ids in chosen.ids.chunks(BATCH_LETTERS) {
+        for ids in chosen.ids.chunks(STEP) {
             self.change(ids, act, ReviewAction::Discarded, &mut progress, |letter, progress| {
                 is_pending(letter.id, letter.state, None, progress)
             })?;
@@ -197,7 +200,9 @@ impl Recovery {
             let mut standings = letters::with_ids(tx, self.group(), ids)?;
             standings.retain(|letter| applies(letter, progress));
             progress.done += standings.len() as u64;
-            let events = Vec::from_iter(standings.iter().map(|letter| act.event(letter, action)));
+            let at = now();
+            let events =
+                Vec::from_iter(standings.iter().map(|letter| act.event(letter, action, at)));
             merge::act(tx, self.group(), standings, &events)
         })
     }
@@ -289,34 +294,55 @@ impl Recovery {
         // With the brokers away, this fails before any letter is marked.
         self.client.create_topics()?;
         self.relay()?;
-        let step =
-            act.rate.map_or(BATCH_LETTERS, |rate| ((rate / 20.0) as usize).clamp(1, BATCH_LETTERS));
-        let (mut progress, mut due) = (Progress::default(), Instant::now());
-        for ids in chosen.ids.chunks(step) {
+        let mut progress = Progress::default();
+        // One step is sent while the next is marked.
+        let (marked, to_send) = std::sync::mpsc::sync_channel(0);
+        let unsent = std::thread::scope(|scope| {
+            let sender = scope
+                .spawn(|| to_send.into_iter().map(|()| self.relay()).collect::<Result<Vec<_>>>());
+            let outcome =
+                self.mark_for_replay(chosen, act, &mut progress, move |progress, is_new| {
+                    (!is_new || marked.send(()).is_ok()) && watch(progress)
+                });
+            let unsent = sender.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            outcome.and(unsent)
+        })?;
+        let own = std::cell::LazyCell::new(|| foldhash::HashSet::from_iter(&chosen.ids));
+        for unsent in unsent.into_iter().flatten().filter(|unsent| own.contains(&unsent.id)) {
+            progress.done = progress.done.saturating_sub(1);
+            progress.refused.add(unsent.class, &unsent.why, || unsent.id.to_string());
+        }
+        Ok(progress)
+    }
+
+    /// `go_on` is told whether more letters have been marked since it was last asked.
+    fn mark_for_replay(
+        &self,
+        chosen: &Selected,
+        act: &Act,
+        progress: &mut Progress,
+        mut go_on: impl FnMut(&Progress, bool) -> bool,
+    ) -> Result<()> {
+        let rate = act.rate.unwrap_or(f64::INFINITY);
+        let mut due = Instant::now();
+        for ids in chosen.ids.chunks(((rate / 20.0) as usize).clamp(1, STEP)) {
             while let Some(wait) = due.checked_duration_since(Instant::now()) {
                 std::thread::sleep(wait.min(Duration::from_millis(100)));
-                if !watch(&progress) {
-                    return Ok(progress);
+                if !go_on(progress, false) {
+                    return Ok(());
                 }
             }
             let (started, before) = (Instant::now(), progress.done);
-            self.change(ids, act, ReviewAction::Replayed, &mut progress, |it, progress| {
+            self.change(ids, act, ReviewAction::Replayed, progress, |it, progress| {
                 self.may_replay(chosen, (it.id, it.state, it.round), &it.origin.topic, progress)
             })?;
             // From this step's start, so that a stall earns no burst.
-            due = started
-                + Duration::from_secs_f64(
-                    (progress.done - before) as f64 / act.rate.unwrap_or(f64::INFINITY),
-                );
-            for unsent in self.relay()?.into_iter().filter(|unsent| ids.contains(&unsent.id)) {
-                progress.done -= 1;
-                progress.refused.add(unsent.class, &unsent.why, || unsent.id.to_string());
-            }
-            if !watch(&progress) {
+            due = started + Duration::from_secs_f64((progress.done - before) as f64 / rate);
+            if !go_on(progress, true) {
                 break;
             }
         }
-        Ok(progress)
+        Ok(())
     }
 
     /// Waits until none of the letters is on its way, or `watch` says to stop. That takes a running

@@ -11,9 +11,12 @@ use weirline::{
 };
 
 use crate::store::database::{Connection, values};
-use crate::store::merge;
+use crate::store::letters::{self, Origin};
+use crate::store::{events, merge};
 use crate::{Error, Recovery, Result, foreign, now};
 
+/// In one transaction.
+const MOST_EVENTS: usize = 20_000;
 const PULSE: Duration = Duration::from_secs(2);
 /// With no pulse for this long, nothing is taken to be filling the store.
 const SILENCE_MS: i64 = 7000;
@@ -117,7 +120,12 @@ impl Recovery {
         let last = records[records.len() - 1].position();
         if last.topic == self.client.review_topic() {
             for record in records {
-                events.extend(ReviewEvent::read(record)?);
+                events.extend(self.news_in(record)?);
+                if events.len() >= MOST_EVENTS {
+                    self.store.write(|tx| {
+                        merge::receive(tx, self.group(), &[], std::mem::take(&mut events))
+                    })?;
+                }
             }
         } else {
             letters = records.iter().map(foreign::read).collect::<Result<_, _>>()?;
@@ -134,6 +142,22 @@ impl Recovery {
         })?;
         stored.lock().insert(partition, last.offset + 1);
         Ok(())
+    }
+
+    /// A record's events enter the store together, so one of them tells whether it has them all.
+    /// It has, if a reviewer made them in this store.
+    fn news_in(&self, record: &Record) -> Result<Vec<ReviewEvent>> {
+        let events = ReviewEvent::read(record)?;
+        let Some(first) = events.first().filter(|first| first.who.is_some() && events.len() > 1)
+        else {
+            return Ok(events);
+        };
+        let origin = Origin::parse(&first.record);
+        let known = self.store.read(|connection| letters::at(connection, self.group(), &origin))?;
+        let logged =
+            known.iter().map(|letter| self.store.read(|connection| events::of(connection, letter)));
+        let has_them = logged.collect::<Result<Vec<_>>>()?.concat().contains(first);
+        Ok(if has_them { Vec::new() } else { events })
     }
 
     fn move_bookmark(&self, tx: &Connection, last: &Position, expected: i64) -> Result<()> {

@@ -8,9 +8,10 @@ use std::collections::BTreeMap;
 use weirline::{Record, ReplayRequest, ReviewAction, ReviewEvent};
 
 use crate::store::database::Connection;
-use crate::store::letters::{self, Origin};
-use crate::store::{events, merge};
-use crate::{Letter, Recovery, Result, State};
+use crate::store::events::{self, Posted};
+use crate::store::letters::{self, Standing};
+use crate::store::merge;
+use crate::{Letter, Recovery, Result, State, now};
 
 /// A letter that cannot be replayed, with the sort of failure and its words.
 pub(crate) struct Unsent {
@@ -25,33 +26,50 @@ pub(crate) type Original = Result<(Record, u32), Unsent>;
 impl Recovery {
     /// Empties the outbox. Gives the replays that could not be sent, which are pending again.
     pub(crate) fn relay(&self) -> Result<Vec<Unsent>> {
-        let mut unsent = Vec::new();
-        while self.store.read(|connection| events::next_posted(connection, self.group()))?.is_some()
-        {
-            // Under the lock, so that two processes do not both send a batch.
-            unsent.extend(self.store.write(|tx| {
-                let posted = events::take_posted(tx, self.group())?;
-                self.client.announce(&posted)?;
-                self.send_replays(tx, &posted)
-            })?);
+        let (group, mut unsent) = (self.group(), Vec::new());
+        if !self.store.read(|connection| events::has_posted(connection, group))? {
+            return Ok(unsent);
         }
-        Ok(unsent)
+        self.store.as_sole_sender(|connection| {
+            while let Some(posted) = events::next_posted(connection, group)? {
+                self.client.announce(&posted.events)?;
+                let failed = self.send_replays(connection, &posted)?;
+                self.store.write(|tx| {
+                    events::mark_sent(tx, &posted).and_then(|()| self.fail(tx, &failed))
+                })?;
+                unsent.extend(failed);
+            }
+            Ok(unsent)
+        })
     }
 
-    fn send_replays(&self, tx: &Connection, posted: &[ReviewEvent]) -> Result<Vec<Unsent>> {
-        let asked = posted.iter().filter(|event| event.action == ReviewAction::Replayed);
-        let asked =
-            Vec::from_iter(asked.filter_map(|event| Some((Origin::parse(&event.record)?, event))));
-        let mut standings = letters::at(tx, self.group(), asked.iter().map(|(origin, _)| origin))?;
-        let asked = BTreeMap::from_iter(asked);
-        // One that was sent just before a kill may have its outcome already.
-        standings.retain(|it| it.state == State::Replaying && it.round == asked[&it.origin].round);
+    fn fail(&self, tx: &Connection, unsent: &[Unsent]) -> Result<()> {
+        let ids = Vec::from_iter(unsent.iter().map(|it| it.id));
+        let (standings, at) = (letters::with_ids(tx, self.group(), &ids)?, now());
+        let failure = |(letter, Unsent { class, why, .. }): (&Standing, &Unsent)| {
+            let mut event =
+                ReviewEvent::new(letter.origin.record_id(), ReviewAction::Failed, letter.round, at);
+            (event.class, event.why) = (Some((*class).into()), Some(why.clone()));
+            event
+        };
+        let failures = Vec::from_iter(standings.iter().zip(unsent).map(failure));
+        merge::act(tx, self.group(), standings, &failures)
+    }
 
-        let (ids, mut unsent) = (Vec::from_iter(standings.iter().map(|it| it.id)), Vec::new());
-        letters::load(tx, self.group(), &ids, |batch| {
+    fn send_replays(&self, connection: &Connection, posted: &Posted) -> Result<Vec<Unsent>> {
+        let mut unsent = Vec::new();
+        if posted.events.iter().any(|event| event.action != ReviewAction::Replayed) {
+            return Ok(unsent);
+        }
+        let asked = foldhash::HashMap::from_iter(posted.letter_ids.iter().zip(&posted.events));
+        letters::load(connection, self.group(), &posted.letter_ids, |mut batch| {
+            // One that was sent just before a kill may have its outcome already.
+            batch.retain(|it| {
+                it.state == State::Replaying && it.replay_count == asked[&it.id].round
+            });
             let (mut ids, mut requests) = (Vec::new(), Vec::new());
             for (letter, original) in batch.iter().zip(self.originals(&batch)?) {
-                let event = asked[&Origin::of(&letter.record)];
+                let event = asked[&letter.id];
                 match original {
                     Ok((record, topic_id)) => {
                         ids.push(letter.id);
@@ -73,20 +91,7 @@ impl Recovery {
             }));
             Ok(true)
         })?;
-
-        let by_id = BTreeMap::from_iter(standings.iter().map(|it| (it.id, it)));
-        let failure = |Unsent { id, class, why }: &Unsent| {
-            let mut event = ReviewEvent::new(
-                by_id[id].origin.record_id(),
-                ReviewAction::Failed,
-                by_id[id].round,
-            );
-            (event.class, event.why) = (Some((*class).into()), Some(why.clone()));
-            event
-        };
-        let failures = Vec::from_iter(unsent.iter().map(failure));
-        let failed = unsent.iter().map(|it| by_id[&it.id].clone()).collect();
-        merge::act(tx, self.group(), failed, &failures).map(|()| unsent)
+        Ok(unsent)
     }
 
     /// What a replay of each letter would send. It fetches references from their topics.

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use weirline::ReviewAction;
 use weirline_rules::{Moment, read_moment};
 
-use crate::store::database::{Connection, Value, values};
-use crate::store::events;
-use crate::store::letters::{self, BATCH_LETTERS, Origin};
+use crate::store::database::{Connection, values};
+use crate::store::letters::{self, BATCH_LETTERS};
+use crate::store::{counts, events};
 use crate::{Error, Letter, Recovery, Result, State, Step, time};
 
 /// A search reads letters, so a page of one ends after this long, to be continued.
@@ -163,18 +163,20 @@ impl Selection {
                 conditions += &format!(" AND {column} = ${}", parameters.len());
             }
         }
-        let index = if self.class.is_some() && self.partner.is_some() { "cause" } else { "time" };
-        let query = format!(
-            "SELECT failed_at, id, original_offset FROM dead_letters {} WHERE consumer_group = $1 \
-             AND (failed_at, id) < ($2, $3) AND failed_at >= $4{conditions} AND state = ${} \
-             ORDER BY failed_at DESC, id DESC LIMIT {limit}",
-            connection.choose(format!("INDEXED BY dead_letters_by_{index}"), String::new()),
-            parameters.len() + 1
-        );
         let mut found = Vec::new();
-        for state in self.states() {
-            let rows = connection
-                .query(&query, [&parameters[..], &[Value::from(state.name())]].concat())?;
+        // To find nothing in an index takes a walk over all of it, and over its unvacuumed past.
+        let occupied = counts::states_of(connection, group, self)?;
+        for state in self.states().into_iter().filter(|state| occupied.contains(state)) {
+            let is_one_cause =
+                self.class.is_some() && self.partner.is_some() && state == State::PendingReview;
+            let index = if is_one_cause { "by_cause".into() } else { state.name().to_lowercase() };
+            let query = format!(
+                "SELECT failed_at, id, original_offset FROM dead_letters {} WHERE consumer_group = $1 \
+                 AND (failed_at, id) < ($2, $3) AND failed_at >= $4{conditions} AND state = '{state}' \
+                 ORDER BY failed_at DESC, id DESC LIMIT {limit}",
+                connection.choose(format!("INDEXED BY dead_letters_{index}"), String::new()),
+            );
+            let rows = connection.query(&query, parameters.clone())?;
             found.extend(
                 rows.into_iter().map(|mut row| (Cursor(row.time(), row.integer()), row.integer())),
             );
@@ -267,9 +269,11 @@ impl Recovery {
                 Ok(true)
             })?;
             let letter = found.ok_or(Error::Unknown(id))?;
-            let mut events = events::of(connection, self.group(), [letter.record.id()])?;
-            let standing = letters::at(connection, self.group(), [&Origin::of(&letter.record)])?;
-            events.extend(standing.iter().filter(|it| it.error_round == 0).map(|it| it.failure()));
+            let standing = letters::with_ids(connection, self.group(), &[id])?
+                .pop()
+                .ok_or(Error::Unknown(id))?;
+            let mut events = events::of(connection, &standing)?;
+            events.extend((standing.error_round == 0).then(|| standing.failure()));
             // Clocks differ, and the stages of a round do not.
             let stage = |action| match action {
                 ReviewAction::Replayed => 0,

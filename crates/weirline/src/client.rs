@@ -220,9 +220,8 @@ impl Client {
     pub fn announce(&self, events: &[ReviewEvent]) -> Result<(), Error> {
         let (topic, producer) = (self.review_topic(), self.producer()?);
         self.provide(&topic, 0, Inspector::provide_review_topic)?;
-        let sent = events.iter().map(|event| producer.send_event(&topic, event));
         let refused = |error| Error::Kafka(format!("\"{topic}\" does not take an event: {error}"));
-        pollster::block_on(join_all(sent)).into_iter().try_for_each(|sent| sent.map_err(refused))
+        pollster::block_on(producer.send_events(&topic, events)).map_err(refused)
     }
 
     /// Hands records to the members that own their partitions, in order. Gives those that the

@@ -25,10 +25,9 @@ pub enum ReviewAction {
 }
 
 /// One step in the history of a dead letter.
-#[derive(Clone, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ReviewEvent {
-    version: u32,
     /// The [id](Record::id) of the record that failed.
     pub record: String,
     /// What happened.
@@ -38,35 +37,69 @@ pub struct ReviewEvent {
     /// When, in milliseconds since 1970.
     pub at: i64,
     /// Who did it, if a person did.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub who: Option<String>,
     /// That person's reason, or the words of the outcome.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub why: Option<String>,
     /// The sort of a failure.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub class: Option<String>,
     /// Whether a replay was [forced](crate::Replay::is_forced).
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub forced: bool,
     /// The value after an edit.
-    #[serde(skip)]
     pub value: Option<Vec<u8>>,
 }
 
-impl ReviewEvent {
-    /// The event is JSON in this header, so that an edit's bytes can be the record's value.
-    pub(crate) const HEADER: &str = "x-weirline-review";
+/// One thing that happened to several records. It is JSON in a header, so that an edit's bytes can
+/// be the value.
+#[derive(Deserialize, Serialize)]
+struct Announcement {
+    version: u32,
+    action: ReviewAction,
+    at: i64,
+    who: Option<String>,
+    why: Option<String>,
+    class: Option<String>,
+    forced: bool,
+    /// Each one's id and round.
+    records: Vec<(String, u32)>,
+}
 
-    /// An event that happens now.
-    pub fn new(record: String, action: ReviewAction, round: u32) -> Self {
-        let at = jiff::Timestamp::now().as_millisecond();
+pub(crate) const HEADER: &[u8] = b"x-weirline-review";
+/// Keeps an announcement under the 64 KiB that every topic of Weirline's has room for.
+const RECORD_BYTES: usize = 48 << 10;
+
+/// The header and the value of each record that tells of `events`.
+pub(crate) fn announcements(events: &[ReviewEvent]) -> Vec<(Vec<u8>, Option<&[u8]>)> {
+    let parts = events.chunk_by(ReviewEvent::is_alike).flat_map(|alike| {
+        let longest = alike.iter().map(|event| event.record.len()).max().unwrap_or(0);
+        alike.chunks(RECORD_BYTES / (longest + 16))
+    });
+    parts
+        .map(|part| {
+            let ReviewEvent { action, at, who, why, class, forced, .. } = part[0].clone();
+            let records = part.iter().map(|event| (event.record.clone(), event.round)).collect();
+            let announcement =
+                Announcement { version: 1, action, at, who, why, class, forced, records };
+            (serde_json::to_vec(&announcement).expect("it is plain data"), part[0].value.as_deref())
+        })
+        .collect()
+}
+
+impl ReviewEvent {
+    /// An event with no person, reason or value.
+    pub fn new(record: String, action: ReviewAction, round: u32, at: i64) -> Self {
         let (who, why, class) = Default::default();
-        Self { version: 1, record, action, round, at, who, why, class, forced: false, value: None }
+        Self { record, action, round, at, who, why, class, forced: false, value: None }
+    }
+
+    /// Whether they are one thing that happened to two records.
+    pub fn is_alike(&self, other: &Self) -> bool {
+        (self.action, self.at, self.forced) == (other.action, other.at, other.forced)
+            && (&self.who, &self.why, &self.class) == (&other.who, &other.why, &other.class)
+            && self.action != ReviewAction::Edited
     }
 
     /// The receipt for a replay that has succeeded.
-    pub(crate) fn receipt(record: &Record) -> Option<Self> {
+    pub(crate) fn receipt(record: &Record, at: i64) -> Option<Self> {
         let replay = record.replay()?;
         let (action, why) = match replay.outcome() {
             ReplayOutcome::Applied => (ReviewAction::Resolved, None),
@@ -78,22 +111,39 @@ impl ReviewEvent {
                 (ReviewAction::Superseded, Some("the sink kept its own row"))
             }
         };
-        Some(Self { why: why.map(String::from), ..Self::new(record.id(), action, replay.round()) })
+        Some(Self {
+            why: why.map(String::from),
+            ..Self::new(record.id(), action, replay.round(), at)
+        })
     }
 
-    /// Reads a record of the review topic, or nothing if it is no event.
+    /// The events in a record of the review topic. They were all made in one step.
     ///
     /// # Errors
     ///
-    /// A fatal failure, for an event that a later release wrote in a later format.
-    pub fn read(record: &Record) -> Result<Option<Self>, Failure> {
-        let event = read_versioned(record.header(Self::HEADER).unwrap_or_default());
-        let event = event.map_err(|later| {
+    /// A fatal failure, for events that a later release wrote in a later format.
+    pub fn read(record: &Record) -> Result<Vec<Self>, Failure> {
+        let read = read_versioned(record.header(HEADER).unwrap_or_default()).map_err(|later| {
             Failure::fatal(format!(
                 "it is a review event of format {later}, which needs a later release of Weirline"
             ))
         })?;
-        Ok(event.map(|event| Self { value: record.value().map(Vec::from), ..event }))
+        let Some(Announcement { action, at, who, why, class, forced, records, .. }) = read else {
+            return Ok(Vec::new());
+        };
+        let value = record.value().filter(|_| action == ReviewAction::Edited && records.len() == 1);
+        let model = Self {
+            who,
+            why,
+            class,
+            forced,
+            value: value.map(Vec::from),
+            ..Self::new(String::new(), action, 0, at)
+        };
+        Ok(records
+            .into_iter()
+            .map(|(record, round)| Self { record, round, ..model.clone() })
+            .collect())
     }
 }
 
@@ -102,12 +152,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_stored_sample_of_version_1_is_read() {
-        let json =
-            r#"{"version":1,"record":"t:0:7:9","action":"edited","round":0,"at":5,"who":"ops"}"#;
-        let record = Record::builder().header(ReviewEvent::HEADER, json).value("{}").build();
-        let event = ReviewEvent::read(&record).unwrap().unwrap();
-        assert_eq!(serde_json::to_string(&event).unwrap(), json);
-        assert_eq!((event.action, event.value), (ReviewAction::Edited, Some(b"{}".into())));
+    fn the_stored_sample_of_version_1_is_read_and_written() {
+        let json = r#"{"version":1,"action":"edited","at":5,"who":"ops","why":null,"class":null,"forced":false,"records":[["t:0:7:9",2]]}"#;
+        let events =
+            ReviewEvent::read(&Record::builder().header(HEADER, json).value("{}").build()).unwrap();
+        assert_eq!(
+            (&*events[0].record, events[0].action, events[0].round),
+            ("t:0:7:9", ReviewAction::Edited, 2)
+        );
+        assert_eq!(announcements(&events), [(json.into(), Some(&b"{}"[..]))]);
     }
 }

@@ -126,8 +126,8 @@ pub(super) fn summary(recovery: &Recovery, options: &List) -> Result<(), Exit> {
                 state.to_string(),
                 error_class.clone(),
                 partner,
-                age(*oldest),
-                shortened(error_message),
+                oldest.map(age).unwrap_or_default(),
+                shortened(error_message.as_deref().unwrap_or_default()),
             ]
         };
     let shown = options.limit.map_or(50, usize::from).min(summary.groups.len());

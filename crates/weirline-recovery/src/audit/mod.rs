@@ -193,7 +193,9 @@ impl<F: FnMut(u64)> Auditor<'_, F> {
         mut entry: Entry,
     ) -> Result<()> {
         let mut produced = None;
-        if let Some(letter) = letter.filter(|it| it.corrected_at.is_some() && it.round > 0) {
+        if let Some(letter) =
+            letter.filter(|it| it.round > 0 && it.history.corrected_at().is_some())
+        {
             produced = Some(Amount::of(self.books.posting(&record).amount.as_ref()));
             record = self.recovery.letter(letter.id)?.0.corrected(record);
         }

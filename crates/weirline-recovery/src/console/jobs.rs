@@ -143,7 +143,7 @@ impl Job {
             if job.kind == Kind::Discard {
                 return recovery.discard(chosen, &act, watch).map(drop);
             }
-            recovery.replay(chosen, &act, watch)?;
+            watch(&recovery.replay(chosen, &act, watch)?);
             if job.tell(|report| report.phase = Phase::Waiting) {
                 recovery.wait(chosen, |so_far| job.tell(|report| report.outcomes = *so_far))?;
             }

@@ -22,25 +22,29 @@ CREATE TABLE dead_letters (
     attempts bigint NOT NULL,
     outcome_unknown bigint NOT NULL,
     is_reference bigint NOT NULL,
-    corrected_at_ms bigint,
+    history text NOT NULL,
     record_key bytea,
     headers bytea NOT NULL,
     payload bytea,
     correction bytea
 );
 CREATE UNIQUE INDEX dead_letters_by_origin ON dead_letters
-    (consumer_group, original_topic, original_partition, original_offset, original_timestamp);
+    (original_partition, original_offset, original_timestamp, original_topic, consumer_group);
 CREATE INDEX dead_letters_by_cause ON dead_letters
-    (consumer_group, state, error_class, coalesce(partner_id, ''), failed_at, id);
-CREATE INDEX dead_letters_by_time ON dead_letters
-    (consumer_group, state, failed_at, id, error_class, coalesce(partner_id, ''));
+    (coalesce(partner_id, ''), error_class, consumer_group, failed_at, id) WHERE state = 'PENDING_REVIEW';
+CREATE INDEX dead_letters_pending_review ON dead_letters
+    (failed_at, id, consumer_group, error_class, coalesce(partner_id, '')) WHERE state = 'PENDING_REVIEW';
+CREATE INDEX dead_letters_replaying ON dead_letters
+    (failed_at, id, consumer_group, error_class, coalesce(partner_id, '')) WHERE state = 'REPLAYING';
+CREATE INDEX dead_letters_resolved ON dead_letters
+    (failed_at, id, consumer_group, error_class, coalesce(partner_id, '')) WHERE state = 'RESOLVED';
+CREATE INDEX dead_letters_superseded ON dead_letters
+    (failed_at, id, consumer_group, error_class, coalesce(partner_id, '')) WHERE state = 'SUPERSEDED';
+CREATE INDEX dead_letters_discarded ON dead_letters
+    (failed_at, id, consumer_group, error_class, coalesce(partner_id, '')) WHERE state = 'DISCARDED';
 CREATE TABLE dead_letter_actions (
     id bigint PRIMARY KEY,
-    consumer_group text NOT NULL,
-    record_id text NOT NULL,
-    round bigint NOT NULL,
     action text NOT NULL,
-    edit_ms bigint NOT NULL,
     happened_at timestamptz NOT NULL,
     who text,
     why text,
@@ -48,12 +52,17 @@ CREATE TABLE dead_letter_actions (
     forced bigint NOT NULL,
     correction bytea
 );
-CREATE UNIQUE INDEX dead_letter_actions_by_record ON dead_letter_actions
-    (consumer_group, record_id, round, action, edit_ms);
+CREATE TABLE dead_letter_early_actions (
+    consumer_group text NOT NULL,
+    record_id text NOT NULL,
+    action_id bigint NOT NULL,
+    round bigint NOT NULL,
+    PRIMARY KEY (consumer_group, record_id, action_id, round)
+);
 CREATE TABLE dead_letter_outbox (
-    first_action bigint PRIMARY KEY,
-    last_action bigint NOT NULL,
-    consumer_group text NOT NULL
+    action_id bigint PRIMARY KEY,
+    consumer_group text NOT NULL,
+    letters text NOT NULL
 );
 CREATE TABLE dead_letter_counts (
     consumer_group text NOT NULL,

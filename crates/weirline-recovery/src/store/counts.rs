@@ -62,6 +62,26 @@ impl Changes {
     }
 }
 
+/// The states in which there is a letter of the class and partner of `selection`.
+pub(crate) fn states_of(
+    connection: &Connection,
+    group: &str,
+    selection: &Selection,
+) -> Result<Vec<State>> {
+    let (mut conditions, mut parameters) = (String::new(), values![group]);
+    for (column, value) in [("error_class", &selection.class), ("partner_id", &selection.partner)] {
+        if let Some(value) = value {
+            parameters.push(value.into());
+            conditions += &format!(" AND {column} = ${}", parameters.len());
+        }
+    }
+    let query = format!(
+        "SELECT DISTINCT state FROM dead_letter_counts WHERE consumer_group = $1 AND letters > 0{conditions}"
+    );
+    let rows = connection.query(&query, parameters)?;
+    Ok(rows.into_iter().filter_map(|mut row| row.text().parse().ok()).collect())
+}
+
 /// Dead letters of one state, sort of failure and partner.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -74,10 +94,10 @@ pub struct Group {
     pub partner_id: Option<String>,
     /// How many there are.
     pub count: i64,
-    /// When the oldest first failed.
-    pub oldest: Timestamp,
-    /// The oldest one's error.
-    pub error_message: String,
+    /// When the oldest first failed, if they are pending.
+    pub oldest: Option<Timestamp>,
+    /// That one's error.
+    pub error_message: Option<String>,
 }
 
 /// A group's dead letters at a glance.
@@ -125,21 +145,23 @@ impl Recovery {
             causes.sort_by_key(|cause| std::cmp::Reverse(cause.3));
             summary.more_groups = causes.len().saturating_sub(MOST_GROUPS);
             // The range, where an equality would do, keeps PostgreSQL to the index by cause.
-            let oldest = "SELECT $2 AS state, $3 AS class, $4 AS partner, $5 AS count, failed_at, error_message \
-                FROM dead_letters WHERE consumer_group = $1 AND state = $2 AND error_class = $3 \
-                AND coalesce(partner_id, '') BETWEEN $4 AND $4 \
-                ORDER BY coalesce(partner_id, ''), failed_at LIMIT 1";
-            let largest = causes.iter().take(MOST_GROUPS);
-            let asked = largest.map(|(state, class, partner, count)| values![self.group(), state.name(), class, partner, *count]);
-            for mut row in connection.for_each(oldest, asked)? {
-                summary.groups.push(Group {
-                    state: row.text().parse().unwrap_or(State::PendingReview),
-                    error_class: row.text(),
-                    partner_id: row.maybe_text().filter(|id| !id.is_empty()),
-                    count: row.integer(),
-                    oldest: row.time(),
-                    error_message: row.text(),
-                });
+            let oldest = format!(
+                "SELECT $4 AS place, failed_at, error_message FROM dead_letters {} WHERE state = 'PENDING_REVIEW' AND \
+                 coalesce(partner_id, '') = $1 AND error_class = $2 AND consumer_group BETWEEN $3 AND $3 \
+                 ORDER BY consumer_group, failed_at LIMIT 1",
+                connection.choose("INDEXED BY dead_letters_by_cause", "")
+            );
+            causes.truncate(MOST_GROUPS);
+            let pending = causes.iter().zip(0i64..).filter(|(cause, _)| cause.0 == State::PendingReview);
+            let asked = pending.map(|((_, class, partner, _), place)| values![partner, class, self.group(), place]);
+            let rows = connection.for_each(&oldest, asked)?;
+            for (state, error_class, partner, count) in causes {
+                let (partner_id, (oldest, error_message)) = ((!partner.is_empty()).then_some(partner), Default::default());
+                summary.groups.push(Group { state, error_class, partner_id, count, oldest, error_message });
+            }
+            for mut row in rows {
+                let group = &mut summary.groups[row.integer() as usize];
+                (group.oldest, group.error_message) = (Some(row.time()), row.maybe_text());
             }
             Ok(summary)
         })

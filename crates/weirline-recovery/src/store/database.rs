@@ -12,7 +12,7 @@ use weirline_sinks::{PostgresConnection, PostgresLedger, PostgresServer};
 
 use crate::{Error, Result};
 
-/// Longer than a writer holds its lock while it waits for Kafka.
+/// Longer than a sender holds its lock while it waits for Kafka.
 const PATIENCE: Duration = Duration::from_secs(90);
 /// Every statement is written for an index, and a table that has just grown has no statistics.
 const POSTGRES_SETTINGS: &str = "SET enable_seqscan = off; SET enable_bitmapscan = off; \
@@ -192,6 +192,9 @@ impl Connection {
             sql.replace('$', "given.c"),
         );
         let sql = match sql.contains("{from}") {
+            true if sql.starts_with("DELETE") => {
+                sql.replace("{from}", &from.replacen("FROM", "USING", 1))
+            }
             true => sql.replace("{from}", &from),
             false => format!(
                 "SELECT found.* {from}, LATERAL (SELECT * FROM ({sql}) AS one OFFSET 0) AS found"

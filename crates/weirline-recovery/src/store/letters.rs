@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use weirline::Record;
 
 use super::database::{Connection, Row, Value, values};
+use super::events::History;
 use crate::{Letter, Result, State};
 
 /// Whole letters are read this many bytes at a time, or this many letters.
@@ -12,7 +13,7 @@ pub(crate) const BATCH_LETTERS: usize = 2000;
 
 const STANDING: &str = "SELECT id, original_topic, original_partition, original_offset, \
     original_timestamp, state, replay_count, error_class, error_message, error_round, partner_id, \
-    failed_at, payload_round, corrected_at_ms";
+    failed_at, payload_round, history";
 pub(super) const AT_ORIGIN: &str = "consumer_group = $1 AND original_topic = $2 AND \
     original_partition = $3 AND original_offset = $4 AND original_timestamp = $5";
 
@@ -68,7 +69,7 @@ pub(crate) struct Standing {
     pub(crate) failed_at: Timestamp,
     /// The replay that the stored record comes from: 0, unless its first dead letter is not in yet.
     pub(crate) payload_round: u32,
-    pub(crate) corrected_at: Option<i64>,
+    pub(crate) history: History,
 }
 
 impl Standing {
@@ -85,7 +86,7 @@ impl Standing {
             partner: row.maybe_text(),
             failed_at: row.time(),
             payload_round: row.integer() as u32,
-            corrected_at: row.maybe_integer(),
+            history: History(row.text()),
         }
     }
 }
@@ -106,13 +107,19 @@ pub(crate) fn at<'a>(
 }
 
 /// The `||` keeps the planners from an index that starts with the group.
-fn by_id(connection: &Connection, select: &str, group: &str, ids: &[i64]) -> Result<Vec<Row>> {
-    let query = format!("{select} FROM dead_letters WHERE id = $1 AND consumer_group || '' = $2");
+fn by_id(
+    connection: &Connection,
+    (select, and): (&str, &str),
+    group: &str,
+    ids: &[i64],
+) -> Result<Vec<Row>> {
+    let query =
+        format!("{select} FROM dead_letters WHERE id = $1 AND consumer_group || '' = $2{and}");
     connection.for_each(&query, ids.iter().map(|&id| values![id, group]))
 }
 
 pub(crate) fn with_ids(connection: &Connection, group: &str, ids: &[i64]) -> Result<Vec<Standing>> {
-    by_id(connection, STANDING, group, ids).map(standings)
+    by_id(connection, (STANDING, ""), group, ids).map(standings)
 }
 
 /// Those of one partition from an offset on, as many as make a batch.
@@ -136,15 +143,26 @@ pub(crate) fn load(
     ids: &[i64],
     mut each: impl FnMut(Vec<Letter>) -> Result<bool>,
 ) -> Result<()> {
-    let sizes = "SELECT id, CAST(coalesce(length(payload), 0) + coalesce(length(correction), 0) + \
-                 coalesce(length(record_key), 0) + length(headers) AS bigint)";
+    let size = "CAST(coalesce(length(payload), 0) + coalesce(length(correction), 0) + \
+                coalesce(length(record_key), 0) + length(headers) AS bigint)";
     let whole = format!(
         "{STANDING}, trace_id, handler_version, original_topic_id, attempts, outcome_unknown, \
          is_reference, correction, record_key, payload, headers"
     );
+    let mut give = |rows: Vec<Row>| each(rows.into_iter().map(read_letter).collect());
     for ids in ids.chunks(BATCH_LETTERS) {
+        // Most batches are small enough whatever they hold, and so need no second look.
+        let is_small = format!(" AND {size} <= {}", BATCH_BYTES / ids.len() as i64);
+        let small = by_id(connection, (&whole, &is_small), group, ids)?;
+        if small.len() == ids.len() {
+            if !give(small)? {
+                break;
+            }
+            continue;
+        }
+        drop(small);
         let (mut total, mut batches) = (0, vec![Vec::new()]);
-        for mut row in by_id(connection, sizes, group, ids)? {
+        for mut row in by_id(connection, (&format!("SELECT id, {size}"), ""), group, ids)? {
             if total >= BATCH_BYTES {
                 total = 0;
                 batches.push(Vec::new());
@@ -153,9 +171,7 @@ pub(crate) fn load(
             total += row.integer();
         }
         for ids in batches {
-            if !each(
-                by_id(connection, &whole, group, &ids)?.into_iter().map(read_letter).collect(),
-            )? {
+            if !give(by_id(connection, (&whole, ""), group, &ids)?)? {
                 return Ok(());
             }
         }

@@ -3,12 +3,13 @@
 //! They come from several topics, in any order and any number of times, so each change is a step
 //! up a fixed ladder. That is what lets a store be rebuilt.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use weirline::{DeadLetter, ReviewAction, ReviewEvent};
 
 use super::counts::Changes;
 use super::database::{Connection, values};
+use super::events::History;
 use super::letters::{self, AT_ORIGIN, Origin, Standing};
 use super::{events, next_id};
 use crate::{Result, State, time};
@@ -49,15 +50,14 @@ impl Standing {
                 .map(|id| cut(id, LONGEST_NAME)),
             failed_at: time(letter.failed_at),
             payload_round: letter.round,
-            corrected_at: None,
+            history: History::default(),
         }
     }
 
     /// Its latest failure as an event, if that is also its first.
     pub(crate) fn failure(&self) -> ReviewEvent {
-        let mut event =
-            ReviewEvent::new(self.origin.record_id(), ReviewAction::Failed, self.error_round);
-        event.at = self.failed_at.as_millisecond();
+        let (record, at) = (self.origin.record_id(), self.failed_at.as_millisecond());
+        let mut event = ReviewEvent::new(record, ReviewAction::Failed, self.error_round, at);
         (event.class, event.why) = (Some(self.class.clone()), Some(self.message.clone()));
         event
     }
@@ -87,9 +87,12 @@ impl Standing {
 struct Merge<'a> {
     tx: &'a Connection,
     group: &'a str,
-    /// Each as the table has it, and as it is to be.
-    known: BTreeMap<Origin, (Standing, Standing)>,
+    /// By their records' ids, each as the table has it and as it is to be.
+    known: foldhash::HashMap<String, (Standing, Standing)>,
     counts: Changes,
+    next_action: i64,
+    /// The actions to log, each with one of its events.
+    actions: Vec<(i64, ReviewEvent)>,
 }
 
 /// Takes in what was read from the topics.
@@ -102,11 +105,19 @@ pub(crate) fn receive(
     let named = events.iter().filter_map(|event| Origin::parse(&event.record));
     let origins =
         BTreeSet::from_iter(named.chain(new.iter().map(|letter| Origin::of(&letter.record))));
-    let mut merge = Merge::new(tx, group, letters::at(tx, group, &origins)?);
-    let earlier = merge.add_letters(new, &mut events)?;
-    events::log(tx, group, &events)?;
-    events.extend(earlier);
-    merge.finish(&events)
+    let mut merge = Merge::new(tx, group, letters::at(tx, group, &origins)?)?;
+    let added = merge.add_letters(new, &mut events)?;
+    for (action_id, event) in events::unpark(tx, group, &added)? {
+        merge.apply(action_id, &event)?;
+    }
+    let mut early = Vec::new();
+    for alike in events.chunk_by(ReviewEvent::is_alike) {
+        let Some(action_id) = merge.apply_action(alike)? else { continue };
+        let unknown = alike.iter().filter(|event| !merge.known.contains_key(&event.record));
+        early.extend(unknown.map(|event| (action_id, event)));
+    }
+    events::park(tx, group, &early)?;
+    merge.finish()
 }
 
 /// Takes in what a reviewer does to `standings`, and leaves it in the outbox.
@@ -116,23 +127,30 @@ pub(crate) fn act(
     standings: Vec<Standing>,
     events: &[ReviewEvent],
 ) -> Result<()> {
-    events::post(tx, group, events::log(tx, group, events)?)?;
-    Merge::new(tx, group, standings).finish(events)
+    let mut merge = Merge::new(tx, group, standings)?;
+    for alike in events.chunk_by(ReviewEvent::is_alike) {
+        let Some(action_id) = merge.apply_action(alike)? else { continue };
+        let letters = alike.iter().map(|it| (merge.known[&it.record].0.id, &*it.record, it.round));
+        events::post(tx, group, action_id, &Vec::from_iter(letters))?;
+    }
+    merge.finish()
 }
 
 impl<'a> Merge<'a> {
-    fn new(tx: &'a Connection, group: &'a str, standings: Vec<Standing>) -> Self {
-        let known = standings.into_iter().map(|old| (old.origin.clone(), (old.clone(), old)));
-        Self { tx, group, known: known.collect(), counts: Changes::default() }
+    fn new(tx: &'a Connection, group: &'a str, standings: Vec<Standing>) -> Result<Self> {
+        let known =
+            standings.into_iter().map(|old| (old.origin.record_id(), (old.clone(), old))).collect();
+        let (next_action, (counts, actions)) =
+            (next_id(tx, "dead_letter_actions")?, Default::default());
+        Ok(Self { tx, group, known, counts, next_action, actions })
     }
 
-    /// Adds to `events` the failures that the letters tell of, and gives the events that had
-    /// arrived before their letters.
+    /// Adds to `events` the failures that the letters tell of, and gives the records that are new.
     fn add_letters(
         &mut self,
         letters: &[DeadLetter],
         events: &mut Vec<ReviewEvent>,
-    ) -> Result<Vec<ReviewEvent>> {
+    ) -> Result<Vec<String>> {
         let mut letters = Vec::from_iter(letters);
         letters.sort_by_key(|letter| letter.round);
         let (mut id, mut rows, mut added) =
@@ -159,7 +177,8 @@ impl<'a> Merge<'a> {
                 ];
                 new.origin.values(self.group).into_iter().chain(contents).collect::<Vec<_>>()
             };
-            let known = self.known.get_mut(&new.origin);
+            let record_id = new.origin.record_id();
+            let known = self.known.get_mut(&record_id);
             let is_earlier =
                 known.as_ref().is_some_and(|(_, old)| letter.round < old.payload_round);
             events.extend((letter.round > 0 || is_earlier).then(|| new.failure()));
@@ -168,9 +187,9 @@ impl<'a> Merge<'a> {
                     let mut row = row(&new);
                     row.extend(values![id, new.round, &new.class, &new.message]);
                     rows.push(row);
-                    added.push(new.origin.record_id());
+                    added.push(record_id.clone());
                     self.counts.add(&new, 1);
-                    self.known.insert(new.origin.clone(), (new.clone(), new));
+                    self.known.insert(record_id, (new.clone(), new));
                     id += 1;
                 }
                 Some((stored, wanted)) if is_earlier => {
@@ -184,37 +203,56 @@ impl<'a> Merge<'a> {
                 Some(_) => {}
             }
         }
-        self.tx.for_each(INSERT, rows)?;
-        events::of(self.tx, self.group, added)
+        self.tx.for_each(INSERT, rows).map(|_| added)
     }
 
-    fn finish(mut self, events: &[ReviewEvent]) -> Result<()> {
-        for event in events {
-            let known = Origin::parse(&event.record).and_then(|origin| self.known.get_mut(&origin));
-            let Some((_, wanted)) = known else { continue };
-            wanted.take(event);
-            if let Some(value) =
-                event.value.as_deref().filter(|_| Some(event.at) > wanted.corrected_at)
-            {
-                wanted.corrected_at = Some(event.at);
-                let correct =
-                    "UPDATE dead_letters SET correction = $2, corrected_at_ms = $3 WHERE id = $1";
-                self.tx.query(correct, values![wanted.id, Some(value), event.at])?;
-            }
+    /// Gives the action's id, unless all its letters have it already.
+    fn apply_action(&mut self, alike: &[ReviewEvent]) -> Result<Option<i64>> {
+        let is_new = |event: &ReviewEvent| {
+            self.known.get(&event.record).is_none_or(|(_, it)| !it.history.has(event))
+        };
+        if !alike.iter().any(is_new) {
+            return Ok(None);
         }
-        let (mut rows, mut first_failures) = (Vec::new(), Vec::new());
-        for (stored, wanted) in self.known.values().filter(|(stored, wanted)| stored != wanted) {
-            // Most records fail once, so the first failure is logged only when it is overwritten.
-            first_failures.extend(
-                (stored.error_round == 0 && wanted.error_round > 0).then(|| stored.failure()),
-            );
+        let action_id = self.next_action;
+        self.next_action += 1;
+        self.actions.push((action_id, alike[0].clone()));
+        alike.iter().try_for_each(|event| self.apply(action_id, event)).map(|()| Some(action_id))
+    }
+
+    fn apply(&mut self, action_id: i64, event: &ReviewEvent) -> Result<()> {
+        let known = self.known.get_mut(&event.record).filter(|(_, it)| !it.history.has(event));
+        let Some((_, letter)) = known else { return Ok(()) };
+        if let Some(value) =
+            event.value.as_deref().filter(|_| Some(event.at) > letter.history.corrected_at())
+        {
+            self.tx.query(
+                "UPDATE dead_letters SET correction = $2 WHERE id = $1",
+                values![letter.id, Some(value)],
+            )?;
+        }
+        // Most records fail once, so the first failure is logged only when it is overwritten.
+        let overwrites = event.action == ReviewAction::Failed && event.round > 0;
+        let first = (overwrites && letter.error_round == 0).then(|| letter.failure());
+        letter.history.add(action_id, event);
+        letter.take(event);
+        self.apply_action(first.as_slice()).map(drop)
+    }
+
+    fn finish(mut self) -> Result<()> {
+        let mut changed =
+            Vec::from_iter(self.known.values().filter(|(stored, wanted)| stored != wanted));
+        changed.sort_unstable_by_key(|(stored, _)| stored.id);
+        for (stored, wanted) in &changed {
             self.counts.add(stored, -1);
             self.counts.add(wanted, 1);
-            let Standing { id, state, round, class, message, error_round, .. } = wanted;
-            rows.push(values![*id, state.name(), *round, class, message, *error_round]);
         }
-        self.tx.for_each(UPDATE, rows)?;
-        events::log(self.tx, self.group, &first_failures)?;
+        let row = |(_, wanted): &(Standing, Standing)| {
+            let Standing { id, state, round, class, message, error_round, history, .. } = wanted;
+            values![*id, state.name(), *round, class, message, *error_round, &history.0]
+        };
+        self.tx.for_each(UPDATE, changed.into_iter().map(row))?;
+        events::log(self.tx, &self.actions)?;
         self.counts.write(self.tx, self.group)
     }
 }
@@ -222,14 +260,14 @@ impl<'a> Merge<'a> {
 const INSERT: &str = "INSERT INTO dead_letters (consumer_group, original_topic, original_partition, \
     original_offset, original_timestamp, partner_id, failed_at, payload_round, trace_id, \
     handler_version, original_topic_id, attempts, outcome_unknown, is_reference, record_key, headers, \
-    payload, id, replay_count, error_round, error_class, error_message, state) \
+    payload, id, replay_count, error_round, error_class, error_message, state, history) \
     SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $19, \
-    $20, $21, 'PENDING_REVIEW' {from}";
+    $20, $21, 'PENDING_REVIEW', '' {from}";
 const REPLACE: &str = "UPDATE dead_letters SET partner_id = $6, failed_at = $7, payload_round = $8, \
     trace_id = $9, handler_version = $10, original_topic_id = $11, attempts = $12, \
     outcome_unknown = $13, is_reference = $14, record_key = $15, headers = $16, payload = $17";
 const UPDATE: &str = "UPDATE dead_letters SET state = $2, replay_count = $3, error_class = $4, \
-    error_message = $5, error_round = $6 {from} WHERE id = $1";
+    error_message = $5, error_round = $6, history = $7 {from} WHERE id = $1";
 
 #[cfg(test)]
 mod tests {
@@ -246,8 +284,8 @@ mod tests {
     }
 
     fn event(action: ReviewAction, round: u32, value: Option<&str>) -> ReviewEvent {
-        let mut event = ReviewEvent::new("test:0:7:9".into(), action, round);
-        (event.at, event.value) = ((2000 + round).into(), value.map(Vec::from));
+        let mut event = ReviewEvent::new("test:0:7:9".into(), action, round, (2000 + round).into());
+        event.value = value.map(Vec::from);
         event
     }
 

@@ -1,6 +1,6 @@
 //! The review store: a view of the dead-letter and review topics, and an outbox for the latter.
 
-mod counts;
+pub(crate) mod counts;
 pub(crate) mod database;
 pub(crate) mod events;
 pub(crate) mod letters;
@@ -113,6 +113,24 @@ impl Store {
     pub(crate) fn write<T>(&self, work: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
         let _turn = self.0.writing.lock();
         self.read(|connection| Self::transact(connection, work))
+    }
+
+    /// Runs `work` while no other process or thread does, so that nothing is sent twice. Writers go
+    /// on meanwhile. The lock ends with its file or connection, also after a kill.
+    pub(crate) fn as_sole_sender<T>(
+        &self,
+        work: impl FnOnce(&Connection) -> Result<T>,
+    ) -> Result<T> {
+        let Location::Sqlite(path) = &self.0.location else {
+            return self.read(|connection| {
+                connection.run("SELECT pg_advisory_lock(hashtext('dead_letter_outbox'))")?;
+                let outcome = work(connection)?;
+                connection.run("SELECT pg_advisory_unlock_all()").map(|()| outcome)
+            });
+        };
+        let lock = std::fs::File::create(path.with_added_extension("lock"))?;
+        lock.lock()?;
+        self.read(work)
     }
 
     fn transact<T>(

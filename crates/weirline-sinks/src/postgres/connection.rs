@@ -1,5 +1,6 @@
 //! Connecting, with TLS as `psql` does it.
 
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use native_tls::{Certificate, TlsConnector};
@@ -15,11 +16,14 @@ use crate::sql::quoted;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
+type MakeConnector = Box<dyn FnOnce() -> native_tls::Result<TlsConnector> + Send>;
+
 /// A PostgreSQL server, and how to reach it.
 #[derive(Clone)]
 pub struct PostgresServer {
     config: Config,
-    tls: MakeTlsConnector,
+    /// Made at first use, as loading the system's certificates takes longer than most commands.
+    tls: Arc<LazyLock<native_tls::Result<TlsConnector>, MakeConnector>>,
 }
 
 /// A connection that closes when it is dropped.
@@ -93,10 +97,7 @@ impl PostgresServer {
                 tls.add_root_certificate(certificate);
             }
         }
-        Ok(Self {
-            config,
-            tls: MakeTlsConnector::new(tls.build().map_err(|error| error.to_string())?),
-        })
+        Ok(Self { config, tls: Arc::new(LazyLock::new(Box::new(move || tls.build()))) })
     }
 
     /// The role that it connects as, quoted for SQL.
@@ -107,8 +108,11 @@ impl PostgresServer {
     /// Connects, on the current tokio runtime. `patience` is how long the server lets a statement
     /// run or a transaction sit idle. That frees the locks of a process that has frozen.
     pub async fn connect(&self, patience: Duration) -> Result<PostgresConnection, Failure> {
-        let connecting =
-            tokio::time::timeout(CONNECT_TIMEOUT, self.config.connect(self.tls.clone())).await;
+        let tls = (**self.tls)
+            .as_ref()
+            .map_err(|why| Failure::fatal(format!("TLS cannot start: {why}")))?;
+        let tls = MakeTlsConnector::new(tls.clone());
+        let connecting = tokio::time::timeout(CONNECT_TIMEOUT, self.config.connect(tls)).await;
         let (client, driver) = connecting
             .map_err(|_| Failure::unavailable("PostgreSQL does not answer"))?
             .map_err(broken)?;

@@ -1,7 +1,7 @@
 //! A child process that never outlives the test that started it.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use tempfile::TempDir;
@@ -70,14 +70,12 @@ impl Process {
     }
 }
 
-/// A size in Linux's status of a process, in bytes. `VmHWM` is the most that it has had resident.
-pub fn memory_of(process_id: u32, field: &str) -> usize {
-    let status = read(&PathBuf::from(format!("/proc/{process_id}/status")));
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
-        .expect("a live process");
-    line.trim_end_matches("kB").trim().parse::<usize>().expect("a number") << 10
+/// A size in Linux's status of a process that is alive, in bytes. `VmHWM` is the most that it has had
+/// resident.
+pub fn memory_of(process_id: u32, field: &str) -> Option<usize> {
+    let status = std::fs::read_to_string(format!("/proc/{process_id}/status")).ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
+    Some(line.trim_end_matches("kB").trim().parse::<usize>().ok()? << 10)
 }
 
 fn read(path: &Path) -> String {

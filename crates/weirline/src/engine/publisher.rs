@@ -4,7 +4,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use rdkafka::producer::FutureRecord;
 use weirline_core::{Casualty, PartitionId, Receipts, Ticket};
@@ -154,11 +153,11 @@ impl Courier {
         records: Vec<Record>,
     ) -> Result<(), Error> {
         let topic = self.shared.settings.review_topic();
-        let events: Vec<_> = records.iter().filter_map(ReviewEvent::receipt).collect();
-        let send = || async {
-            let sent = events.iter().map(|event| self.producer.send_event(&topic, event));
-            join_all(sent).await.into_iter().collect()
-        };
+        let now = jiff::Timestamp::now().as_millisecond();
+        let mut events =
+            Vec::from_iter(records.iter().filter_map(|it| ReviewEvent::receipt(it, now)));
+        events.sort_by_key(|event| (event.action as u8, event.why.is_some()));
+        let send = || self.producer.send_events(&topic, &events);
         if self.insist(receipts.partition, &topic, "the outcome of a replay", send).await? {
             self.shared.update(|scheduler, now| scheduler.receipts_confirmed(receipts, now));
         }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer as _};
 use tokio::sync::RwLock;
@@ -10,7 +11,7 @@ use super::context::Context;
 use super::{TopicPartition, properties, raw};
 use crate::replay::Origin;
 use crate::settings::Settings;
-use crate::{Error, Header, Record, ReviewEvent};
+use crate::{Error, Header, Record, ReviewEvent, review};
 
 /// The client copies each record, so this bounds what is held twice.
 const MOST_IN_FLIGHT: u32 = 8192;
@@ -65,23 +66,29 @@ impl Producer {
         }
     }
 
-    pub(crate) async fn send_event(
+    pub(crate) async fn send_events(
         &self,
         topic: &str,
-        event: &ReviewEvent,
+        events: &[ReviewEvent],
     ) -> Result<(), SendError> {
-        let json = serde_json::to_vec(event).expect("it is plain data");
-        let header = Header { name: ReviewEvent::HEADER.as_bytes(), value: Some(&json) };
-        let record = |payload| FutureRecord {
-            payload,
-            headers: Some(raw::owned_headers([header].into_iter())),
-            ..FutureRecord::to(topic)
+        let send = async |(json, value): (Vec<u8>, Option<&[u8]>)| {
+            let header = Header { name: review::HEADER, value: Some(&json) };
+            let record = |payload| FutureRecord {
+                payload,
+                headers: Some(raw::owned_headers([header].into_iter())),
+                ..FutureRecord::to(topic)
+            };
+            match self.send(|| record(value)).await {
+                // A correction this large cannot be replayed either, and must not hold up the rest.
+                Err(SendError::TooLarge) => self.send(|| record(None)).await,
+                sent => sent,
+            }
         };
-        match self.send(|| record(event.value.as_deref())).await {
-            // A correction this large cannot be replayed either, and must not hold up other events.
-            Err(SendError::TooLarge) => self.send(|| record(None)).await,
-            sent => sent,
+        let mut sent = Vec::new();
+        for announcement in review::announcements(events) {
+            sent.push(send(announcement));
         }
+        join_all(sent).await.into_iter().collect()
     }
 
     /// Sends a copy of `record` to a partition of a private topic.
