@@ -69,7 +69,7 @@ fn tidied(bytes: Vec<u8>, letter: &Letter) -> Result<Vec<u8>, String> {
         Err(_) if text.contains(&0) || str::from_utf8(text).is_err() => {
             "it is not UTF-8 text; save it as UTF-8".into()
         }
-        Err(why) => format!("it is not JSON: {why}"),
+        Err(why) => why.to_string(),
     };
     Err(why + " (--raw takes any bytes)")
 }
