@@ -175,3 +175,23 @@ fn commits_and_dead_letters_that_the_broker_refuses_are_tried_again() {
     assert_eq!(kafka.commits(&kafka.consumer("g"), "payments")[0].as_ref().unwrap().0, 2);
     assert_eq!(kafka.read("g.dlq").len(), 1);
 }
+
+/// A broker that knows nothing of a producer yet takes its second batch after refusing its first.
+#[test]
+fn a_dead_letter_is_not_taken_for_stored_because_a_later_one_was() {
+    let cluster = MockCluster::new(1).unwrap();
+    cluster.create_topic("payments", 1, 1).unwrap();
+    cluster.create_topic("g.dlq", 1, 1).unwrap();
+    let kafka = Kafka::connect(&cluster.bootstrap_servers());
+    let bad = ["a", "b", "c"].map(|key| Message::new(0, key, "bad"));
+    Kafka::produce(&kafka.producer(&[]), "payments", &bad);
+    cluster.broker_round_trip_time(1, ms(100)).unwrap();
+    let refusal = RDKafkaRespErr::RD_KAFKA_RESP_ERR_NOT_ENOUGH_REPLICAS;
+    cluster.request_errors(RDKafkaApiKey::Produce, &[refusal]);
+
+    let engine = Engine::builder(kafka.brokers(), "g").topic("payments").until_caught_up();
+    let engine = engine.property("batch.num.messages", "1");
+    Running::start(engine, |engine| engine.run(reject_bad)).outcome().unwrap();
+    let stored = origins(&kafka.read("g.dlq"));
+    assert_eq!(Vec::from_iter(stored.iter().map(|origin| origin.offset)), [0, 1, 2]);
+}

@@ -1,6 +1,6 @@
 //! Reads and writes an engine's topics from outside its group.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -230,8 +230,11 @@ impl Client {
         // The engine finds a replay topic by itself, and then needs this one for its receipts.
         self.provide(&self.review_topic(), 0, Inspector::provide_review_topic)?;
         let mut topics = BTreeMap::<&str, Arc<str>>::new();
-        let (producer, mut sent) = (self.producer()?, Vec::new());
-        for ReplayRequest { record, topic_id, round, forced } in requests {
+        let (producer, mut rest) = (self.producer()?, Vec::new());
+        let (mut begun, mut firsts) = (BTreeSet::new(), Vec::new());
+        for (place, ReplayRequest { record, topic_id, round, forced }) in
+            requests.iter().enumerate()
+        {
             let (source, partition) = (record.topic(), record.partition());
             let topic =
                 topics.entry(source).or_insert_with(|| self.settings.replay_topic(source).into());
@@ -239,10 +242,13 @@ impl Client {
             let mut origin = Origin::new(self.group(), record, *topic_id, *round);
             origin.forced = *forced;
             let to = TopicPartition { topic: topic.clone(), partition };
-            sent.push(async move { producer.send_private(&to, record, &origin).await });
+            // Until it has stored one batch of a producer, a broker takes them in any order.
+            let wave = if begun.insert(to.clone()) { &mut firsts } else { &mut rest };
+            wave.push(async move { (place, producer.send_private(&to, record, &origin).await) });
         }
+        let sent = [firsts, rest].into_iter().flat_map(|wave| pollster::block_on(join_all(wave)));
         let mut unfit = Vec::new();
-        for (place, sent) in pollster::block_on(join_all(sent)).into_iter().enumerate() {
+        for (place, sent) in sent {
             match sent {
                 Ok(()) => {}
                 Err(why @ (SendError::TooLarge | SendError::Invalid(_))) => {

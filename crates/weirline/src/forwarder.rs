@@ -50,7 +50,7 @@ impl Forwarder {
         };
         self.producer.send(copy).await.map_err(|error| match error {
             SendError::TooLarge | SendError::Invalid(_) => Failure::reject(error),
-            SendError::Refused(_) => Failure::unavailable(error),
+            SendError::Refused(_) | SendError::Unconfirmed => Failure::unavailable(error),
             SendError::Fatal(_) => Failure::fatal(error),
         })
     }

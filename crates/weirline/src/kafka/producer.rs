@@ -24,6 +24,8 @@ pub(crate) enum SendError {
     Invalid(KafkaError),
     #[error("{0}")]
     Refused(KafkaError),
+    #[error("the broker has not confirmed the record")]
+    Unconfirmed,
     #[error("the Kafka producer has failed for good: {0}")]
     Fatal(String),
 }
@@ -58,7 +60,7 @@ impl Producer {
         drop(with_others);
         match sent {
             // The broker refuses whole batches, so a neighbour may have been the cause.
-            Err(SendError::TooLarge | SendError::Invalid(_)) => {
+            Err(SendError::TooLarge | SendError::Invalid(_) | SendError::Unconfirmed) => {
                 let _alone = self.road.write().await;
                 self.send_once(record()).await
             }
@@ -112,7 +114,13 @@ impl Producer {
         use RDKafkaErrorCode::{
             InvalidRecord, InvalidTimestamp, MessageBatchTooLarge, MessageSizeTooLarge,
         };
-        let Err((error, _)) = self.client.send(record, Duration::ZERO).await else { return Ok(()) };
+        let error = match self.client.send(record, Duration::ZERO).await {
+            Ok(delivery) if delivery.offset >= 0 => return Ok(()),
+            // The client takes a batch that was refused for stored once the next one is. That is
+            // wrong if the broker had no record of this producer, as on its first write.
+            Ok(_) => return Err(SendError::Unconfirmed),
+            Err((error, _)) => error,
+        };
         Err(match (self.client.client().fatal_error(), error.rdkafka_error_code()) {
             (Some((_, why)), _) => SendError::Fatal(why),
             (_, Some(MessageSizeTooLarge | MessageBatchTooLarge)) => SendError::TooLarge,
