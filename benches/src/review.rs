@@ -89,9 +89,13 @@ pub(crate) fn review(
         Some(recover.stderr().split_once("console is at ")?.1.lines().next()?.to_owned())
     });
     let (page_ms, list_ms) = (slowest_page(&url)?, slowest_list(&desk)?);
+    // The oldest fails again, so that later lists must pass a million that have changed state.
+    std::fs::write(desk.folder.path().join("value"), "{}")?;
+    desk.time(&format!("dlq edit 1 --value-file {}", desk.folder.path().join("value").display()))?;
     let (said, replay) = desk.time("dlq replay --all --yes --wait --json")?;
-    ensure!(serde_json::from_str::<Value>(&said)?["outcomes"]["resolved"] == LETTERS, "{said}");
-    ensure!(postgres.sql("postgres", "SELECT count(*) FROM bench_payments") == LETTERS.to_string());
+    ensure!(serde_json::from_str::<Value>(&said)?["outcomes"]["resolved"] == LETTERS - 1, "{said}");
+    let rows = postgres.sql("postgres", "SELECT count(*) FROM bench_payments");
+    ensure!(rows == (LETTERS - 1).to_string());
     let (page_ms, list_ms) = (page_ms.max(slowest_page(&url)?), list_ms.max(slowest_list(&desk)?));
 
     drop((run, recover));
@@ -129,10 +133,11 @@ fn slowest_page(url: &str) -> anyhow::Result<f64> {
     let client = reqwest::blocking::Client::builder().no_proxy().build()?;
     let any = ["PENDING_REVIEW", "REPLAYING", "RESOLVED", "SUPERSEDED", "DISCARDED"];
     let pages = [
+        ("letters", json!({})),
         ("overview", Value::Null),
         ("overview?state=RESOLVED", Value::Null),
         ("letters/500000", Value::Null),
-        ("letters", json!({})),
+        ("letters", json!({ "states": any, "class": "MissingField" })),
         ("letters", json!({ "states": any, "class": "InvalidField", "partner": "p7" })),
         ("letters", json!({ "states": any, "partner": "nobody" })),
         ("letters", json!({ "states": any, "search": "in no letter" })),

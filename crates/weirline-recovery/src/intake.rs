@@ -94,6 +94,7 @@ impl Recovery {
         let mut was_well = true;
         loop {
             let outcome = pulse(now()).and_then(|()| self.relay());
+            let outcome = outcome.and_then(|_| self.store.read(letters::sweep));
             if let (Err(error), true) = (&outcome, was_well) {
                 tracing::warn!("reviewers' actions may wait to be sent: {error}");
             }

@@ -45,9 +45,16 @@ impl FromStr for State {
 
     /// Takes any case, and `pending` for short.
     fn from_str(text: &str) -> Result<Self, String> {
-        let name = text.trim().to_uppercase().replace(['-', ' '], "_");
-        let name = if name == "PENDING" { "PENDING_REVIEW" } else { &name };
-        let found = Self::ALL.into_iter().find(|state| state.name() == name);
+        let letters = text
+            .trim()
+            .bytes()
+            .map(|byte| if b"- ".contains(&byte) { b'_' } else { byte.to_ascii_uppercase() });
+        let mut names = Self::ALL
+            .into_iter()
+            .map(|state| (state, state.name()))
+            .chain([(Self::PendingReview, "PENDING")]);
+        let found =
+            names.find(|(_, name)| letters.clone().eq(name.bytes())).map(|(state, _)| state);
         found.ok_or_else(|| "expected pending, replaying, resolved, superseded or discarded".into())
     }
 }

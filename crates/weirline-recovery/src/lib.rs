@@ -29,6 +29,7 @@ mod foreign;
 mod intake;
 mod letter;
 mod relay;
+mod replay;
 mod selection;
 mod store;
 
@@ -37,11 +38,12 @@ use std::sync::Arc;
 use weirline::{Builder, Client, Failure};
 use weirline_rules::Rules;
 
-pub use actions::{Act, Outcomes, Preview, Progress};
+pub use actions::{Act, Progress};
 pub use audit::{Audit, AuditOptions, Finding, Line};
 pub use console::Console;
 pub use export::{Format, Shown};
 pub use letter::{Letter, State, Step};
+pub use replay::{Outcomes, Preview};
 pub use selection::{Cursor, Page, Selected, Selection, parse_time};
 pub use store::{Group, Store, Summary};
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use weirline::ReviewAction;
 use weirline_rules::{Moment, read_moment};
 
-use crate::store::database::{Connection, values};
+use crate::store::database::{Connection, Value, values};
 use crate::store::letters::{self, BATCH_LETTERS};
 use crate::store::{counts, events};
 use crate::{Error, Letter, Recovery, Result, State, Step, time};
@@ -97,6 +97,18 @@ impl Selection {
             && self.partner.as_ref().is_none_or(|it| it == partner)
     }
 
+    /// The conditions on class and partner, whose values join `parameters`.
+    pub(crate) fn causes(&self, partner: &str, parameters: &mut Vec<Value>) -> String {
+        let mut conditions = String::new();
+        for (column, value) in [("error_class", &self.class), (partner, &self.partner)] {
+            if let Some(value) = value {
+                parameters.push(value.into());
+                conditions += &format!(" AND {column} = ${}", parameters.len());
+            }
+        }
+        conditions
+    }
+
     fn pattern(&self) -> Result<Option<Regex>> {
         let Some(text) = self.search.as_deref().filter(|text| !text.is_empty()) else {
             return Ok(None);
@@ -112,12 +124,12 @@ impl Selection {
     fn candidates(
         &self,
         connection: &Connection,
-        group: &str,
+        (group, states): (&str, &[State]),
         after: Option<Cursor>,
         limit: usize,
     ) -> Result<Vec<(Cursor, i64)>> {
         let mut found = match self.ids.is_empty() {
-            true => self.by_index(connection, group, after, limit)?,
+            true => self.by_index(connection, (group, states), after, limit)?,
             false => self.by_id(connection, group)?,
         };
         found.retain(|(at, _)| after.is_none_or(|after| *at < after));
@@ -147,26 +159,16 @@ impl Selection {
     fn by_index(
         &self,
         connection: &Connection,
-        group: &str,
+        (group, states): (&str, &[State]),
         after: Option<Cursor>,
         limit: usize,
     ) -> Result<Vec<(Cursor, i64)>> {
         let Cursor(before, below) = after.unwrap_or(Cursor(time(i64::MAX), i64::MAX));
         let mut parameters =
             values![group, before, below, self.since.unwrap_or_default().max(time(0))];
-        let mut conditions = String::new();
-        for (column, value) in
-            [("error_class", &self.class), ("coalesce(partner_id, '')", &self.partner)]
-        {
-            if let Some(value) = value {
-                parameters.push(value.into());
-                conditions += &format!(" AND {column} = ${}", parameters.len());
-            }
-        }
+        let conditions = self.causes("coalesce(partner_id, '')", &mut parameters);
         let mut found = Vec::new();
-        // To find nothing in an index takes a walk over all of it, and over its unvacuumed past.
-        let occupied = counts::states_of(connection, group, self)?;
-        for state in self.states().into_iter().filter(|state| occupied.contains(state)) {
+        for &state in states {
             let is_one_cause =
                 self.class.is_some() && self.partner.is_some() && state == State::PendingReview;
             let index = if is_one_cause { "by_cause".into() } else { state.name().to_lowercase() };
@@ -202,8 +204,10 @@ impl Recovery {
         let step = if pattern.is_some() { BATCH_LETTERS } else { limit + 1 };
         let mut page = Page { letters: Vec::new(), next: after };
         self.store.read(|connection| {
+            let states = counts::states_of(connection, self.group(), selection)?;
             loop {
-                let candidates = selection.candidates(connection, self.group(), page.next, step)?;
+                let candidates =
+                    selection.candidates(connection, (self.group(), &states), page.next, step)?;
                 let ids = Vec::from_iter(candidates.iter().map(|(Cursor(_, id), _)| *id));
                 let mut seen = 0;
                 letters::load(connection, self.group(), &ids, |batch| {
@@ -232,8 +236,10 @@ impl Recovery {
         let (pattern, mut after, mut chosen) = (selection.pattern()?, None, Vec::new());
         let step = selection.ids.len().max(20_000);
         self.store.read(|connection| {
+            let states = counts::states_of(connection, self.group(), selection)?;
             loop {
-                let candidates = selection.candidates(connection, self.group(), after, step)?;
+                let candidates =
+                    selection.candidates(connection, (self.group(), &states), after, step)?;
                 let Some(&(last, _)) = candidates.last() else { return Ok(()) };
                 after = Some(last);
                 let places = candidates.into_iter().map(|(Cursor(_, id), offset)| (offset, id));
@@ -263,15 +269,7 @@ impl Recovery {
     /// One letter, and its history from its first failure on.
     pub fn letter(&self, id: i64) -> Result<(Letter, Vec<Step>)> {
         self.store.read(|connection| {
-            let mut found = None;
-            letters::load(connection, self.group(), &[id], |mut batch| {
-                found = batch.pop();
-                Ok(true)
-            })?;
-            let letter = found.ok_or(Error::Unknown(id))?;
-            let standing = letters::with_ids(connection, self.group(), &[id])?
-                .pop()
-                .ok_or(Error::Unknown(id))?;
+            let (standing, letter) = letters::one(connection, self.group(), id)?;
             let mut events = events::of(connection, &standing)?;
             events.extend((standing.error_round == 0).then(|| standing.failure()));
             // Clocks differ, and the stages of a round do not.

@@ -16,26 +16,22 @@ const MOST_GROUPS: usize = 500;
 
 /// What one transaction adds to the counts.
 #[derive(Default)]
-pub(super) struct Changes {
-    causes: BTreeMap<(State, String, String), i64>,
-    minutes: BTreeMap<(State, i64, String), i64>,
+pub(super) struct Changes<'a> {
+    causes: foldhash::HashMap<(State, &'a str, &'a str), i64>,
+    minutes: foldhash::HashMap<(State, i64, &'a str), i64>,
 }
 
-impl Changes {
-    pub(super) fn add(&mut self, letter: &Standing, count: i64) {
+impl<'a> Changes<'a> {
+    pub(super) fn add(&mut self, letter: &'a Standing, count: i64) {
         let Standing { state, class, partner, failed_at, .. } = letter;
-        *self
-            .causes
-            .entry((*state, class.clone(), partner.clone().unwrap_or_default()))
-            .or_default() += count;
-        *self
-            .minutes
-            .entry((*state, failed_at.as_millisecond() / SPANS[0], class.clone()))
-            .or_default() += count;
+        let (partner, minute) =
+            (partner.as_deref().unwrap_or_default(), failed_at.as_millisecond() / SPANS[0]);
+        *self.causes.entry((*state, class, partner)).or_default() += count;
+        *self.minutes.entry((*state, minute, class)).or_default() += count;
     }
 
     pub(super) fn write(self, tx: &Connection, group: &str) -> Result<()> {
-        let causes = self.causes.iter().map(|((state, class, partner), &count)| {
+        let causes = self.causes.iter().map(|(&(state, class, partner), &count)| {
             values![group, state.name(), class, partner, count]
         });
         tx.for_each(
@@ -45,11 +41,10 @@ impl Changes {
             causes,
         )?;
         let mut times = BTreeMap::<_, i64>::new();
-        for ((state, minute, class), count) in &self.minutes {
+        for (&(state, minute, class), count) in &self.minutes {
             for span in SPANS {
-                *times
-                    .entry((*state, span, minute * SPANS[0] / span * span, class))
-                    .or_default() += count;
+                *times.entry((state, span, minute * SPANS[0] / span * span, class)).or_default() +=
+                    count;
             }
         }
         let times = times.into_iter().map(|((state, span, start, class), count)| {
@@ -62,24 +57,22 @@ impl Changes {
     }
 }
 
-/// The states in which there is a letter of the class and partner of `selection`.
+/// The states of `selection` that have a letter of its class and partner. To find nothing in the
+/// others would take a walk over their indexes.
 pub(crate) fn states_of(
     connection: &Connection,
     group: &str,
     selection: &Selection,
 ) -> Result<Vec<State>> {
-    let (mut conditions, mut parameters) = (String::new(), values![group]);
-    for (column, value) in [("error_class", &selection.class), ("partner_id", &selection.partner)] {
-        if let Some(value) = value {
-            parameters.push(value.into());
-            conditions += &format!(" AND {column} = ${}", parameters.len());
-        }
-    }
+    let mut parameters = values![group];
+    let conditions = selection.causes("partner_id", &mut parameters);
     let query = format!(
         "SELECT DISTINCT state FROM dead_letter_counts WHERE consumer_group = $1 AND letters > 0{conditions}"
     );
     let rows = connection.query(&query, parameters)?;
-    Ok(rows.into_iter().filter_map(|mut row| row.text().parse().ok()).collect())
+    let (found, meant) =
+        (rows.into_iter().filter_map(|mut row| row.text().parse().ok()), selection.states());
+    Ok(found.filter(|state| meant.contains(state)).collect())
 }
 
 /// Dead letters of one state, sort of failure and partner.

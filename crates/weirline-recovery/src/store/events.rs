@@ -14,10 +14,6 @@ use crate::{Error, Result, time};
 
 const COLUMNS: &str = "action, happened_at, who, why, error_class, forced, correction";
 
-fn name(action: ReviewAction) -> &'static str {
-    ["edited", "replayed", "discarded", "failed", "resolved", "superseded"][action as usize]
-}
-
 /// A letter's steps, each as `<action id>/<round>/<action>`. Only edits happen twice in a round, so
 /// they have their time instead of their name.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -31,7 +27,7 @@ impl History {
     fn mark(event: &ReviewEvent) -> String {
         match event.action {
             ReviewAction::Edited => format!("{}/{}", event.round, event.at),
-            action => format!("{}/{}", event.round, name(action)),
+            action => format!("{}/{}", event.round, action),
         }
     }
 
@@ -73,7 +69,7 @@ pub(super) fn log(tx: &Connection, actions: &[(i64, ReviewEvent)]) -> Result<()>
             [&event.who, &event.why, &event.class].map(|text| Value::from(text.as_deref()));
         values![
             *id,
-            name(event.action),
+            &event.action.to_string(),
             time(event.at),
             who,
             why,

@@ -5,10 +5,14 @@ use weirline::Record;
 
 use super::database::{Connection, Row, Value, values};
 use super::events::History;
-use crate::{Letter, Result, State};
+use crate::{Error, Letter, Result, State};
 
-/// Whole letters are read this many bytes at a time, or this many letters.
+/// Letters that an action takes at a time. Fewer would write the same pages of the indexes more
+/// often, and reach the sink in smaller batches.
+pub(crate) const STEP: usize = 10_000;
+/// Whole letters are read no more than this many bytes at a time.
 const BATCH_BYTES: i64 = 32 << 20;
+/// Letters that a page or a scan takes at a time.
 pub(crate) const BATCH_LETTERS: usize = 2000;
 
 const STANDING: &str = "SELECT id, original_topic, original_partition, original_offset, \
@@ -122,6 +126,30 @@ pub(crate) fn with_ids(connection: &Connection, group: &str, ids: &[i64]) -> Res
     by_id(connection, (STANDING, ""), group, ids).map(standings)
 }
 
+/// The states of those of `ids` that are not resolved.
+pub(crate) fn unresolved(connection: &Connection, ids: &[i64]) -> Result<Vec<(i64, State)>> {
+    let query = "SELECT id, state FROM dead_letters WHERE id = $1 AND state <> 'RESOLVED'";
+    let rows = connection.for_each(query, ids.iter().map(|&id| values![id]))?;
+    Ok(rows
+        .into_iter()
+        .filter_map(|mut row| Some((row.integer(), row.text().parse().ok()?)))
+        .collect())
+}
+
+/// PostgreSQL leaves an index entry behind for each letter that leaves a state, and the first scan
+/// to meet it pays for striking it out. This scan spares a reviewer's page that.
+pub(crate) fn sweep(connection: &Connection) -> Result<()> {
+    for state in connection.choose(&[][..], &[State::PendingReview, State::Replaying]) {
+        for direction in ["ASC", "DESC"] {
+            let scan = format!(
+                "SELECT id FROM dead_letters WHERE state = '{state}' ORDER BY failed_at {direction} OFFSET {BATCH_LETTERS} LIMIT 1"
+            );
+            connection.query(&scan, Vec::new())?;
+        }
+    }
+    Ok(())
+}
+
 /// Those of one partition from an offset on, as many as make a batch.
 pub(crate) fn from_offset(
     connection: &Connection,
@@ -136,6 +164,20 @@ pub(crate) fn from_offset(
     connection.query(&query, from.values(group)).map(standings)
 }
 
+fn whole() -> String {
+    format!(
+        "{STANDING}, trace_id, handler_version, original_topic_id, attempts, outcome_unknown, \
+         is_reference, correction, record_key, payload, headers"
+    )
+}
+
+pub(crate) fn one(connection: &Connection, group: &str, id: i64) -> Result<(Standing, Letter)> {
+    let mut row =
+        by_id(connection, (&whole(), ""), group, &[id])?.pop().ok_or(Error::Unknown(id))?;
+    let standing = Standing::read(&mut row);
+    Ok((standing.clone(), read_letter(standing, row)))
+}
+
 /// Gives whole letters in the order of `ids`, a batch at a time, while `each` says to go on.
 pub(crate) fn load(
     connection: &Connection,
@@ -145,12 +187,9 @@ pub(crate) fn load(
 ) -> Result<()> {
     let size = "CAST(coalesce(length(payload), 0) + coalesce(length(correction), 0) + \
                 coalesce(length(record_key), 0) + length(headers) AS bigint)";
-    let whole = format!(
-        "{STANDING}, trace_id, handler_version, original_topic_id, attempts, outcome_unknown, \
-         is_reference, correction, record_key, payload, headers"
-    );
-    let mut give = |rows: Vec<Row>| each(rows.into_iter().map(read_letter).collect());
-    for ids in ids.chunks(BATCH_LETTERS) {
+    let (whole, read) = (whole(), |mut row| read_letter(Standing::read(&mut row), row));
+    let mut give = |rows: Vec<Row>| each(rows.into_iter().map(read).collect());
+    for ids in ids.chunks(STEP) {
         // Most batches are small enough whatever they hold, and so need no second look.
         let is_small = format!(" AND {size} <= {}", BATCH_BYTES / ids.len() as i64);
         let small = by_id(connection, (&whole, &is_small), group, ids)?;
@@ -179,9 +218,8 @@ pub(crate) fn load(
     Ok(())
 }
 
-fn read_letter(mut row: Row) -> Letter {
-    let Standing { id, origin, state, round, class, message, partner, failed_at, .. } =
-        Standing::read(&mut row);
+fn read_letter(standing: Standing, mut row: Row) -> Letter {
+    let Standing { id, origin, state, round, class, message, partner, failed_at, .. } = standing;
     let Origin { topic, partition, offset, timestamp } = origin;
     Letter {
         id,

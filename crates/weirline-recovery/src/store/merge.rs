@@ -89,7 +89,8 @@ struct Merge<'a> {
     group: &'a str,
     /// By their records' ids, each as the table has it and as it is to be.
     known: foldhash::HashMap<String, (Standing, Standing)>,
-    counts: Changes,
+    /// Rows that it has inserted, or replaced, each with what it adds to the counts.
+    written: Vec<(Standing, i64)>,
     next_action: i64,
     /// The actions to log, each with one of its events.
     actions: Vec<(i64, ReviewEvent)>,
@@ -140,9 +141,9 @@ impl<'a> Merge<'a> {
     fn new(tx: &'a Connection, group: &'a str, standings: Vec<Standing>) -> Result<Self> {
         let known =
             standings.into_iter().map(|old| (old.origin.record_id(), (old.clone(), old))).collect();
-        let (next_action, (counts, actions)) =
+        let (next_action, (written, actions)) =
             (next_id(tx, "dead_letter_actions")?, Default::default());
-        Ok(Self { tx, group, known, counts, next_action, actions })
+        Ok(Self { tx, group, known, written, next_action, actions })
     }
 
     /// Adds to `events` the failures that the letters tell of, and gives the records that are new.
@@ -188,17 +189,17 @@ impl<'a> Merge<'a> {
                     row.extend(values![id, new.round, &new.class, &new.message]);
                     rows.push(row);
                     added.push(record_id.clone());
-                    self.counts.add(&new, 1);
+                    self.written.push((new.clone(), 1));
                     self.known.insert(record_id, (new.clone(), new));
                     id += 1;
                 }
                 Some((stored, wanted)) if is_earlier => {
                     self.tx.query(&format!("{REPLACE} WHERE {AT_ORIGIN}"), row(&new))?;
-                    self.counts.add(stored, -1);
+                    self.written.push((stored.clone(), -1));
                     let Standing { partner, failed_at, payload_round, .. } = new;
                     *stored = Standing { partner, failed_at, payload_round, ..stored.clone() };
                     *wanted = stored.clone();
-                    self.counts.add(stored, 1);
+                    self.written.push((stored.clone(), 1));
                 }
                 Some(_) => {}
             }
@@ -239,21 +240,26 @@ impl<'a> Merge<'a> {
         self.apply_action(first.as_slice()).map(drop)
     }
 
-    fn finish(mut self) -> Result<()> {
+    fn finish(self) -> Result<()> {
         let mut changed =
             Vec::from_iter(self.known.values().filter(|(stored, wanted)| stored != wanted));
         changed.sort_unstable_by_key(|(stored, _)| stored.id);
-        for (stored, wanted) in &changed {
-            self.counts.add(stored, -1);
-            self.counts.add(wanted, 1);
-        }
-        let row = |(_, wanted): &(Standing, Standing)| {
+        let mut counts = Changes::default();
+        self.written.iter().for_each(|(letter, count)| counts.add(letter, *count));
+        let (mut moves, mut errors) = (Vec::new(), Vec::new());
+        for (stored, wanted) in changed {
+            counts.add(stored, -1);
+            counts.add(wanted, 1);
             let Standing { id, state, round, class, message, error_round, history, .. } = wanted;
-            values![*id, state.name(), *round, class, message, *error_round, &history.0]
-        };
-        self.tx.for_each(UPDATE, changed.into_iter().map(row))?;
+            moves.push(values![*id, state.name(), *round, &history.0]);
+            errors.extend(
+                (stored.error_round != *error_round)
+                    .then(|| values![*id, class, message, *error_round]),
+            );
+        }
+        self.tx.for_each(SET_ERROR, errors).and_then(|_| self.tx.for_each(MOVE, moves))?;
         events::log(self.tx, &self.actions)?;
-        self.counts.write(self.tx, self.group)
+        counts.write(self.tx, self.group)
     }
 }
 
@@ -266,8 +272,10 @@ const INSERT: &str = "INSERT INTO dead_letters (consumer_group, original_topic, 
 const REPLACE: &str = "UPDATE dead_letters SET partner_id = $6, failed_at = $7, payload_round = $8, \
     trace_id = $9, handler_version = $10, original_topic_id = $11, attempts = $12, \
     outcome_unknown = $13, is_reference = $14, record_key = $15, headers = $16, payload = $17";
-const UPDATE: &str = "UPDATE dead_letters SET state = $2, replay_count = $3, error_class = $4, \
-    error_message = $5, error_round = $6, history = $7 {from} WHERE id = $1";
+const MOVE: &str =
+    "UPDATE dead_letters SET state = $2, replay_count = $3, history = $4 {from} WHERE id = $1";
+const SET_ERROR: &str = "UPDATE dead_letters SET error_class = $2, error_message = $3, error_round = $4 \
+    {from} WHERE id = $1";
 
 #[cfg(test)]
 mod tests {
