@@ -128,13 +128,17 @@ impl Pool {
             && self.workers.len() >= concurrency + concurrency.max(LEAST_GIVEN_UP_CAP)
     }
 
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.scheduler.running() >= CROWD
+    }
+
     /// Ends a worker's call, and starts its next one if there is any.
     pub(crate) fn serve(&mut self, visit: &mut Visit, now: Time) {
         if let Some(outcome) = visit.outcome.take() {
             self.finish(visit.key, outcome, visit.took, now);
         }
+        visit.is_crowded = self.is_crowded();
         let worker = &mut self.workers[visit.key];
-        visit.is_crowded = self.scheduler.running() >= CROWD;
         visit.turn = if worker.retired {
             Turn::End
         } else if visit.turn == Turn::Yield {

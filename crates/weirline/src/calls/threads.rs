@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -16,6 +17,9 @@ use crate::engine::shared::Shared;
 
 /// A runtime that has not run a trivial task for this long has all its threads blocked.
 const STARVED_AFTER: Duration = Duration::from_secs(1);
+/// With hundreds of calls in flight, moving them between cores costs more than running them. So a
+/// thread that is awake gets this long to deal with a burst before the next one helps.
+const HEAD_START: Duration = Duration::from_micros(200);
 const MOST_RUNTIMES: usize = 32;
 
 /// Starts a worker on the runtime, or without one on a thread of its own.
@@ -28,10 +32,20 @@ struct Watched {
 }
 
 impl Watched {
-    fn start() -> io::Result<Self> {
+    fn start(is_crowded: &Arc<AtomicBool>) -> io::Result<Self> {
         let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2));
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         runtime.worker_threads(threads).thread_name("weirline-handler").enable_all();
+        let awake = Arc::new(AtomicUsize::new(threads));
+        let (parking, is_crowded) = (awake.clone(), is_crowded.clone());
+        runtime.on_thread_park(move || _ = parking.fetch_sub(1, Relaxed)).on_thread_unpark(
+            move || {
+                if is_crowded.load(Relaxed) && awake.load(Relaxed) > 0 {
+                    std::thread::sleep(HEAD_START);
+                }
+                awake.fetch_add(1, Relaxed);
+            },
+        );
         Ok(Self { runtime: runtime.build()?, probe: None })
     }
 
@@ -55,6 +69,7 @@ struct Crew {
 
 pub(crate) struct Threads {
     blocking: bool,
+    pub(super) is_crowded: Arc<AtomicBool>,
     /// Taken at the end, so that a handle that outlives the run does not keep the handler.
     crew: Mutex<Option<Crew>>,
 }
@@ -72,8 +87,13 @@ impl Threads {
             }
             Ok(())
         });
-        let runtimes = if H::BLOCKS { Vec::new() } else { vec![Watched::start()?] };
-        Ok(Self { blocking: H::BLOCKS, crew: Mutex::new(Some(Crew { start, runtimes })) })
+        let is_crowded = Arc::default();
+        let runtimes = if H::BLOCKS { Vec::new() } else { vec![Watched::start(&is_crowded)?] };
+        Ok(Self {
+            blocking: H::BLOCKS,
+            is_crowded,
+            crew: Mutex::new(Some(Crew { start, runtimes })),
+        })
     }
 
     pub(crate) fn can_cancel(&self) -> bool {
@@ -99,7 +119,9 @@ impl Threads {
             Some(asked_at) if now >= asked_at + STARVED_AFTER => {
                 match runtimes.iter().position(|watched| watched.unanswered_since().is_none()) {
                     Some(recovered) => runtimes.swap(0, recovered),
-                    None if runtimes.len() < MOST_RUNTIMES => runtimes.insert(0, Watched::start()?),
+                    None if runtimes.len() < MOST_RUNTIMES => {
+                        runtimes.insert(0, Watched::start(&self.is_crowded)?)
+                    }
                     None => return Ok(Health::Starved),
                 }
                 return Ok(Health::Replaced);

@@ -1,6 +1,7 @@
 //! Keeps time for the calls from the engine's own thread, where no handler can get in the way.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -32,6 +33,7 @@ fn tick(shared: &Arc<Shared>, able_at: &mut Time) -> Result<bool, Error> {
     pool.scheduler.set_member_until(lease.valid_until);
     let cancelled = pool.cancel_overdue(now, shared.threads.can_cancel());
     let running = pool.scheduler.running() > 0;
+    shared.threads.is_crowded.store(pool.is_crowded(), Relaxed);
     let busy = running || pool.scheduler.has_work(now);
     let exhausted = !running && pool.is_exhausted();
     // The worker that was summoned may be stuck behind a call that blocks its thread.

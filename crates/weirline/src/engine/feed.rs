@@ -91,15 +91,19 @@ impl Feed {
         !self.halted && self.has_arrivals.load(Ordering::Acquire)
     }
 
+    /// Whether the scheduler is down to its last chunk, with more to be had.
+    pub(crate) fn runs_low(&self) -> bool {
+        self.has_arrivals() && self.assignment.mailbox.gauge.unopened() <= 1
+    }
+
     /// Without what the client has queued, which takes a lock to find out.
     pub(crate) fn load(&self) -> Load {
         let gauge = &self.assignment.mailbox.gauge;
-        let opened = gauge.opened.load(Ordering::Relaxed);
         Load {
             held: gauge.held.load(Ordering::Relaxed),
             queued: 0,
-            unopened: gauge.sent.load(Ordering::Relaxed) - opened,
-            opened,
+            unopened: gauge.unopened(),
+            opened: gauge.opened.load(Ordering::Relaxed),
             has_backlog: self.assignment.offsets.lock().end > self.next,
             on_hold: self.assignment.on_hold.load(Ordering::Relaxed),
         }

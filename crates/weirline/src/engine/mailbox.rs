@@ -42,8 +42,15 @@ impl Mailbox {
 pub(crate) struct Gauge {
     engine_total: Arc<AtomicUsize>,
     pub(crate) held: AtomicUsize,
-    pub(crate) sent: AtomicU64,
+    sent: AtomicU64,
     pub(crate) opened: AtomicU64,
+}
+
+impl Gauge {
+    /// Only for the poll loop, which is the one that sends.
+    pub(crate) fn unopened(&self) -> u64 {
+        self.sent.load(Relaxed) - self.opened.load(Relaxed)
+    }
 }
 
 /// A chunk that counts against the budget for as long as the engine needs it. Records that a

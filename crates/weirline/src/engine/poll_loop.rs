@@ -26,6 +26,8 @@ use crate::kafka::{Consumer, TopicPartition, inspection, offsets};
 
 /// How soon the loop looks again for room, when records are waiting for some.
 const FULL_WAIT: Duration = Duration::from_millis(2);
+/// That wait grows to this while no partition runs low, as each look costs a wake-up.
+const LONGEST_FULL_WAIT: Duration = Duration::from_millis(16);
 const PAUSED_WAIT: Duration = Duration::from_millis(10);
 const IDLE_WAIT: Duration = Duration::from_millis(100);
 const UNPIN_INTERVAL: Duration = Duration::from_secs(1);
@@ -121,8 +123,12 @@ impl Poller {
         let unparker = self.parker.unparker().clone();
         let main_queue = Queue::main(&self.consumer, Box::new(move || unparker.unpark()))
             .ok_or(Error::internal("the client has no consumer queue"))?;
+        let mut full_wait = FULL_WAIT;
         loop {
             let now = self.shared.now();
+            if self.feeds.iter().any(Feed::runs_low) {
+                full_wait = FULL_WAIT;
+            }
             let has_read = self.read_feeds(now)?;
             self.serve_client(&main_queue, now)?;
             loop {
@@ -141,7 +147,8 @@ impl Poller {
                 let any_paused = self.feeds.iter().any(Feed::should_pause);
                 self.parker.park_timeout(if any_paused { PAUSED_WAIT } else { IDLE_WAIT });
             } else if !has_read {
-                self.parker.park_timeout(FULL_WAIT);
+                self.parker.park_timeout(full_wait);
+                full_wait = LONGEST_FULL_WAIT.min(full_wait + full_wait / 16);
             }
         }
     }
