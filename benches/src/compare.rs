@@ -11,7 +11,7 @@ use comfy_table::{Table, presets};
 use serde_json::Value;
 use weirline_testkit::{Cluster, ClusterOptions, Kafka, Postgres, unique};
 
-use crate::{http, review, sql};
+use crate::{http, policies, review, sql};
 
 const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers/peers");
 const FIGURES: &[&str] = &[
@@ -23,6 +23,8 @@ const FIGURES: &[&str] = &[
     "cpu_percent",
     "mean_wait_ms",
     "peak_rss_mib",
+    "hot_key_busy",
+    "cold_keys_done_ms",
     "dead_letters_per_s",
     "intake_per_s",
     "replay_per_s",
@@ -45,6 +47,10 @@ const PARALLEL: Contestant = ("Parallel Consumer", PEERS, "parallel-consumer");
 const BINARY: Contestant = ("weirline run", "weirline", "");
 const IN_SQLITE: Contestant = ("review store in SQLite", "weirline", "sqlite");
 const IN_POSTGRES: Contestant = ("review store in PostgreSQL", "weirline", "postgres");
+const HOLDING: Contestant = ("100,000 keys held", "pass", "held");
+const NOT_HOLDING: Contestant = ("no key held", "pass", "unheld");
+const EXACTLY_ONCE: Contestant = ("exactly once", "weirline", "exactly_once");
+const AT_LEAST_ONCE: Contestant = ("at least once", "weirline", "at_least_once");
 const COPY: Contestant = ("bare binary COPY", PEERS, "copy");
 const POSTER: Contestant = ("bare reqwest loop", "pass", "bare");
 
@@ -53,6 +59,10 @@ enum Workload {
     Drain,
     Slow,
     Wide,
+    Faults,
+    Skew,
+    Holds,
+    Transactions,
     Latency,
     Idle,
     Http,
@@ -131,21 +141,27 @@ impl Bench {
     }
 
     fn filled(&self, count: u64) -> anyhow::Result<String> {
-        let (topic, brokers) = (format!("bench-payments-{count}"), self.kafka.brokers());
-        if self.kafka.leaders(&topic).is_empty() {
+        self.fill(&format!("bench-payments-{count}"), &format!("--count {count} --keys 100000"))
+    }
+
+    fn fill(&self, topic: &str, shape: &str) -> anyhow::Result<String> {
+        if self.kafka.leaders(topic).is_empty() {
             execute(
                 PEERS,
-                &format!("fill --brokers {brokers} --topic {topic} --count {count} --keys 100000"),
+                &format!("fill --brokers {} --topic {topic} {shape}", self.kafka.brokers()),
             )?;
         }
-        Ok(topic)
+        Ok(topic.into())
     }
 
     fn measure(&self, workload: Workload) -> anyhow::Result<Results> {
         let contestants: &[Contestant] = match workload {
             Workload::Drain => &[WEIRLINE, MIMALLOC, BATCH, BLOCKING, BARE, JAVA, SPRING, PARALLEL],
             Workload::Slow | Workload::Wide => &[WEIRLINE, MIMALLOC, TIMERS, PARALLEL],
+            Workload::Faults | Workload::Skew => &[WEIRLINE, PARALLEL],
             Workload::Latency => &[JAVA, WEIRLINE, BARE],
+            Workload::Holds => &[HOLDING, NOT_HOLDING],
+            Workload::Transactions => &[EXACTLY_ONCE, AT_LEAST_ONCE],
             Workload::Idle => &[WEIRLINE],
             Workload::Http => &[BINARY, POSTER],
             Workload::Postgres => &[BINARY, SPRING, COPY],
@@ -176,7 +192,9 @@ impl Bench {
             )
         };
         let run = |count, work_ms, concurrency| {
-            let load = format!("--count {count} --work-ms {work_ms} --concurrency {concurrency}");
+            let faults = if workload == Workload::Faults { " --faults" } else { "" };
+            let load =
+                format!("--count {count} --work-ms {work_ms} --concurrency {concurrency}{faults}");
             // What tokio's timer overshoots by in plain tasks, at this concurrency.
             let trim_us = if concurrency > 1000 { 2000 } else { 1000 };
             let trim = if name == PEERS { String::new() } else { format!("--trim-us {trim_us}") };
@@ -202,8 +220,38 @@ impl Bench {
         };
         match workload {
             Workload::Drain => run(3_000_000, 0, 1000),
-            Workload::Slow => run(1_000_000, 10, 1000),
+            Workload::Slow | Workload::Faults => run(1_000_000, 10, 1000),
+            Workload::Skew => {
+                let topic = self.fill("bench-skewed", "--count 100000 --keys 10000 --zipf 1")?;
+                // tokio's timer takes the shortest wait to its next millisecond.
+                let own = if name == PEERS { "" } else { "--skew --trim-us 999" };
+                on("run", &topic, &format!("--count 100000 --work-ms 1 --concurrency 1000 {own}"))
+            }
             Workload::Wide => run(3_000_000, 10, 10_000),
+            Workload::Holds => {
+                let (topic, count) = ("bench-strangers", 3_000_000);
+                if self.kafka.leaders(topic).is_empty() {
+                    policies::begin_with_strangers(&self.kafka, topic);
+                    policies::copy(
+                        &program("weirline"),
+                        &self.kafka,
+                        [&self.filled(count)?, topic],
+                        "at_least_once",
+                    )?;
+                }
+                execute(
+                    name,
+                    &format!(
+                        "{subject} weirline --brokers {brokers} --topic {topic} --count {count}"
+                    ),
+                )
+            }
+            Workload::Transactions => policies::forward(
+                &program(name),
+                &self.kafka,
+                (&self.filled(3_000_000)?, 3_000_000),
+                subject,
+            ),
             Workload::Latency => on("latency", &unique("bench-latency"), ""),
             Workload::Idle => on("idle", &self.filled(1_000_000)?, ""),
             Workload::Postgres if name == PEERS => {
@@ -299,15 +347,39 @@ impl Results {
                 at_least("times Parallel Consumer", ratio(WEIRLINE, PARALLEL, rate), 16.0),
                 at_least("with mimalloc, times Spring", ratio(MIMALLOC, SPRING, rate), 1.0),
             ],
-            Workload::Slow => vec![
+            Workload::Skew => vec![
+                at_least(
+                    "share of the time that the hottest key is in a call",
+                    self.median(WEIRLINE, "hot_key_busy"),
+                    0.95,
+                ),
+                at_most(
+                    "ms until all but the 100 hottest keys are done",
+                    self.median(WEIRLINE, "cold_keys_done_ms"),
+                    1000.0,
+                ),
+            ],
+            Workload::Slow | Workload::Faults => vec![
                 at_least(
                     "share of the limit at the measured wait",
                     self.median(WEIRLINE, rate) * self.median(WEIRLINE, "mean_wait_ms").max(10.0)
-                        / 1e6,
+                        / if workload == Workload::Faults { 0.99e6 } else { 1e6 },
                     0.96,
                 ),
                 at_least("Parallel Consumer's CPU over ours", ratio(PARALLEL, WEIRLINE, cpu), 9.0),
             ],
+            Workload::Holds => vec![at_least(
+                "share of the rate with no key held",
+                ratio(HOLDING, NOT_HOLDING, rate),
+                0.9,
+            )],
+            Workload::Transactions => {
+                vec![at_least(
+                    "share of the at-least-once rate",
+                    ratio(EXACTLY_ONCE, AT_LEAST_ONCE, rate),
+                    0.7,
+                )]
+            }
             Workload::Wide => {
                 vec![at_least("times Parallel Consumer", ratio(WEIRLINE, PARALLEL, rate), 7.0)]
             }

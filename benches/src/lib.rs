@@ -5,6 +5,7 @@ mod http;
 mod latency;
 mod meter;
 pub mod pass;
+mod policies;
 mod review;
 mod sql;
 

@@ -25,7 +25,7 @@ impl Reading {
 }
 
 pub(crate) struct Meter {
-    target: u64,
+    pub(crate) target: u64,
     done: crossbeam::utils::CachePadded<AtomicU64>,
     violations: AtomicU64,
     /// For each key: twice the offset plus one during a call, and plus two after it. That one
@@ -78,6 +78,11 @@ impl Meter {
             self.last.get_or_init(Reading::now);
             self.finished.notify_one();
         }
+    }
+
+    /// Since the first record.
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.first.get().map_or(Duration::ZERO, |first| first.at.elapsed())
     }
 
     pub(crate) fn is_finished(&self) -> bool {

@@ -8,11 +8,11 @@ use clap::{Parser, ValueEnum};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::{ClientConfig, Message};
 use serde_json::{Value, json};
-use weirline::{Builder, Engine, Record};
+use weirline::{Builder, Engine, Failure, Record};
 use weirline_testkit::unique;
 
 use crate::meter::{Meter, Reading, account, peak_rss_mib};
-use crate::{http, latency};
+use crate::{http, latency, policies};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Command {
@@ -20,6 +20,9 @@ enum Command {
     Latency,
     Idle,
     Post,
+    /// A drain under `hold_key`, with no key held.
+    Unheld,
+    Held,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -54,6 +57,12 @@ pub(crate) struct Arguments {
     pub(crate) concurrency: usize,
     #[arg(long, default_value_t = 20)]
     pub(crate) seconds: u64,
+    /// 1% of the records fail once, and 0.1% are dead-lettered
+    #[arg(long)]
+    faults: bool,
+    /// Also reports on the hottest key, and on when all but the 100 hottest are done
+    #[arg(long)]
+    skew: bool,
     /// A client property to try, as `name=value`
     #[arg(long)]
     property: Vec<String>,
@@ -75,6 +84,15 @@ pub fn main() -> anyhow::Result<()> {
         (Command::Run, _) => runtime.block_on(run(&arguments))?,
         (Command::Latency, _) => latency::measure(&arguments, &runtime)?,
         (Command::Idle, _) => runtime.block_on(idle(&arguments))?,
+        (Command::Held | Command::Unheld, _) => {
+            let Arguments { brokers, topic, count, command, .. } = &arguments;
+            runtime.block_on(policies::drain_past_holds(
+                brokers,
+                topic,
+                *count,
+                matches!(command, Command::Held),
+            ))?
+        }
         (Command::Post, _) => http::post_bare(&arguments)?,
     };
     println!("{result}");
@@ -118,15 +136,19 @@ impl Arguments {
 /// The waits that were timed, and their sum in nanoseconds.
 static WAITS: (AtomicU64, AtomicU64) = (AtomicU64::new(0), AtomicU64::new(0));
 
+async fn wait(work: Duration, is_timed: bool) {
+    let started = is_timed.then(Instant::now);
+    tokio::time::sleep(work).await;
+    if let Some(started) = started {
+        WAITS.0.fetch_add(1, Relaxed);
+        WAITS.1.fetch_add(started.elapsed().as_nanos() as u64, Relaxed);
+    }
+}
+
 async fn handle(meter: &Meter, account: usize, offset: i64, work: Duration) {
     meter.enter(account, offset);
     if !work.is_zero() {
-        let timed = (offset % 64 == 0).then(Instant::now);
-        tokio::time::sleep(work).await;
-        if let Some(started) = timed {
-            WAITS.0.fetch_add(1, Relaxed);
-            WAITS.1.fetch_add(started.elapsed().as_nanos() as u64, Relaxed);
-        }
+        wait(work, offset % 64 == 0).await;
     }
     meter.leave(account, offset);
 }
@@ -162,6 +184,23 @@ async fn run(arguments: &Arguments) -> anyhow::Result<Value> {
         Subject::WeirlineBlocking => {
             engine.run_blocking(move |record| handle_at_once(&record)).await?
         }
+        _ if arguments.faults => {
+            let handler = move |record: Record| async move {
+                let (account, offset) = (account(record.key()), record.offset());
+                if record.attempt() == 1 {
+                    meter.enter(account, offset);
+                }
+                wait(work, offset % 64 == 0).await;
+                if offset % 100 == 7 && record.attempt() == 1 {
+                    return Err(Failure::retry("once"));
+                }
+                meter.leave(account, offset);
+                if offset % 1000 == 3 { Err(Failure::reject("poison")) } else { Ok(()) }
+            };
+            // Jitter takes a tenth off on average.
+            engine.retry_backoff(Duration::from_millis(111)).run(handler).await?;
+        }
+        _ if arguments.skew => return run_skewed(engine, meter, work).await,
         _ => {
             let handler = move |record: Record| async move {
                 handle(meter, account(record.key()), record.offset(), work).await;
@@ -171,6 +210,31 @@ async fn run(arguments: &Arguments) -> anyhow::Result<Value> {
         }
     }
     Ok(result_with_waits(meter))
+}
+
+/// Keys are numbered by their heat. The hottest one's waits are all timed, as they are the limit.
+async fn run_skewed(
+    engine: Builder,
+    meter: &'static Meter,
+    work: Duration,
+) -> anyhow::Result<Value> {
+    static COLD_DONE_US: AtomicU64 = AtomicU64::new(0);
+    let handler = move |record: Record| async move {
+        let account = account(record.key());
+        meter.enter(account, record.offset());
+        wait(work, account == 0).await;
+        meter.leave(account, record.offset());
+        if account >= 100 {
+            COLD_DONE_US.fetch_max(meter.elapsed().as_micros() as u64, Relaxed);
+        }
+        Ok(())
+    };
+    engine.run(handler).await?;
+    let mut result = result_with_waits(meter);
+    let seconds = meter.target as f64 / result["records_per_s"].as_f64().unwrap_or(f64::NAN);
+    result["hot_key_busy"] = json!((WAITS.1.load(Relaxed) as f64 / 1e6 / seconds).round() / 1e3);
+    result["cold_keys_done_ms"] = json!(COLD_DONE_US.load(Relaxed) / 1000);
+    Ok(result)
 }
 
 fn result_with_waits(meter: &Meter) -> Value {

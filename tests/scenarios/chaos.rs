@@ -1,12 +1,18 @@
-//! Three engine processes on three brokers, while members, brokers and connections fail.
+//! Engine processes on three brokers, while members, brokers and connections fail.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::sleep;
 
+use parking_lot::Mutex;
 use weirline_testkit::{
-    Cluster, ClusterOptions, HttpServer, Message, Place, Process, Request, wait_until,
+    Cluster, ClusterOptions, HttpServer, Message, Place, Process, Request, Stored, Verdict,
+    wait_until,
 };
 
 use crate::rig::*;
+use crate::transactions::expect_each_once;
 
 const PARTITIONS: usize = 12;
 const KEYS: usize = 6000;
@@ -23,24 +29,67 @@ enum Fault {
 }
 
 /// Each value is its record's number, from which its place follows.
-fn serve(rig: &Rig) -> HttpServer {
-    let (checker, topic) = (rig.checker.clone(), rig.topic.clone());
+fn place_of(topic: &str, n: usize) -> Place {
+    Place::new(topic, (n % PARTITIONS) as i32, (n / PARTITIONS) as i64)
+}
+
+fn is_bad(n: usize) -> bool {
+    n % 1009 == 7
+}
+
+/// `refusal` is the answer to a bad record, if there is any.
+fn serve(rig: &Rig, refusal: impl Fn(usize) -> Option<u16> + Send + Sync + 'static) -> HttpServer {
+    let (checker, topic, refusal) = (rig.checker.clone(), rig.topic.clone(), Arc::new(refusal));
     HttpServer::start(move |request: Request| {
         let text = str::from_utf8(&request.body).unwrap().trim_matches(['[', ']']);
         let numbers: Vec<usize> = text.split(',').map(|number| number.parse().unwrap()).collect();
-        let call = checker.begin(
-            numbers
-                .iter()
-                .map(|n| Place::new(&topic, (n % PARTITIONS) as i32, (n / PARTITIONS) as i64)),
-        );
+        let call = checker.begin(numbers.iter().map(|&n| place_of(&topic, n)));
+        let refused = numbers.into_iter().filter(|&n| is_bad(n)).find_map(&*refusal);
         async move {
             tokio::time::sleep(ms(20)).await;
-            if numbers.iter().any(|n| n % 5003 == 7) {
-                return 422;
-            }
-            call.applied();
-            200
+            refused.unwrap_or_else(|| {
+                call.applied();
+                200
+            })
         }
+    })
+}
+
+fn into(server: &HttpServer) -> String {
+    format!("sink.http.url = {:?}\nbatch.max_records = 25", server.url())
+}
+
+/// A consumer group with a topic of its own.
+struct Group<'a> {
+    rig: &'a Rig,
+    settings: String,
+    members: Vec<Process>,
+}
+
+impl<'a> Group<'a> {
+    fn start(rig: &'a Rig, size: usize, settings: String) -> Self {
+        let settings = format!("source.properties.'session.timeout.ms' = 6000\n{settings}");
+        let mut group = Self { rig, settings, members: Vec::new() };
+        group.members = (0..size).map(|_| group.rig.binary("run", &group.settings)).collect();
+        wait_until("the members to join", || {
+            group.members.iter().all(|it| it.stderr().contains("assigned"))
+        });
+        group
+    }
+}
+
+fn three_brokers() -> Cluster {
+    let settings = [
+        "broker.session.timeout.ms=4000",
+        "broker.heartbeat.interval.ms=500",
+        "min.insync.replicas=2",
+    ];
+    let settings = settings.map(String::from).into();
+    Cluster::start(ClusterOptions {
+        brokers: 3,
+        proxied: true,
+        settings,
+        ..ClusterOptions::default()
     })
 }
 
@@ -52,35 +101,14 @@ fn coordinator(rig: &Rig) -> usize {
     leaders[java_hash.unsigned_abs() as usize % leaders.len()].0 as usize
 }
 
-#[test]
-fn nothing_is_lost_or_reordered() {
-    let (faults, records) = scaled((6, 60_000), (108, 2_052_000));
-    let settings = [
-        "broker.session.timeout.ms=4000",
-        "broker.heartbeat.interval.ms=500",
-        "min.insync.replicas=2",
-    ];
-    let options = ClusterOptions {
-        brokers: 3,
-        proxied: true,
-        settings: settings.map(String::from).into(),
-        ..ClusterOptions::default()
-    };
-    let mut cluster = Cluster::start(options);
-    let rig = Rig::on(cluster.client(), PARTITIONS, &[]);
-    let server = serve(&rig);
-    let settings = format!(
-        "sink.http.url = {:?}\nbatch.max_records = 25\nprocessing.concurrency = {CONCURRENCY}\n\
-         source.properties.'session.timeout.ms' = 6000",
-        server.url()
-    );
-    let start = || {
-        let member = rig.binary("run", &settings);
-        wait_until("a member to join", || member.stderr().contains("assigned"));
-        member
-    };
-    let mut members: Vec<Process> = (0..3).map(|_| start()).collect();
-
+/// Sends each group its records, and strikes all of them while those are in flight. `after` is told
+/// how many were sent, once the cluster has recovered.
+fn unleash(
+    cluster: &mut Cluster,
+    groups: &mut [Group<'_>],
+    (faults, records): (usize, usize),
+    after: impl Fn(usize),
+) {
     use Fault::*;
     let kinds =
         [KillMember, FreezeMember, RestartMember, CutConnections, KillLeader, KillCoordinator];
@@ -89,30 +117,40 @@ fn nothing_is_lost_or_reordered() {
     rng.shuffle(&mut plan);
     for (round, &fault) in plan.iter().enumerate() {
         let numbers = round * records / faults..(round + 1) * records / faults;
-        let applied = rig.checker.applied();
-        rig.send(&Vec::from_iter(numbers.map(|n| {
-            Message::new((n % PARTITIONS) as i32, (n % KEYS).to_string(), n.to_string())
-        })));
-        wait_until("work in flight", || rig.checker.applied() > applied);
-        let member = rng.usize(..3);
+        let message =
+            |n: usize| Message::new((n % PARTITIONS) as i32, (n % KEYS).to_string(), n.to_string());
+        let (messages, applied) =
+            (Vec::from_iter(numbers.clone().map(message)), groups[0].rig.checker.applied());
+        groups.iter().rev().for_each(|group| drop(group.rig.send(&messages)));
+        wait_until("work in flight", || groups[0].rig.checker.applied() > applied);
+        let member = rng.usize(..groups[0].members.len());
+        let mut signal =
+            |name| groups.iter_mut().for_each(|group| group.members[member].signal(name));
         match fault {
             KillMember | RestartMember => {
-                members[member].signal(if fault == KillMember { "KILL" } else { "TERM" });
-                assert_eq!(members[member].wait(), (fault == RestartMember).then_some(0));
-                members[member] = start();
+                signal(if fault == KillMember { "KILL" } else { "TERM" });
+                for Group { rig, settings, members } in &mut *groups {
+                    assert_eq!(members[member].wait(), (fault == RestartMember).then_some(0));
+                    members[member] = rig.binary("run", settings);
+                }
+                wait_until("them to join", || {
+                    groups.iter().all(|it| it.members[member].stderr().contains("assigned"))
+                });
             }
             FreezeMember => {
-                members[member].signal("STOP");
+                signal("STOP");
                 sleep(ms(rng.u64(5000..10_000)));
-                members[member].signal("CONT");
+                signal("CONT");
             }
             CutConnections => (0..3).for_each(|broker| cluster.proxy(broker).cut()),
             KillLeader | KillCoordinator => {
+                let rig = groups[rng.usize(..groups.len())].rig;
                 let leader = rig.kafka.leaders(&rig.topic)[rng.usize(..PARTITIONS)].0 as usize;
-                let broker = if fault == KillLeader { leader } else { coordinator(&rig) };
+                let broker = if fault == KillLeader { leader } else { coordinator(rig) };
                 cluster.kill(broker);
                 let all_have = |copies| {
-                    [&*rig.topic, "__consumer_offsets"]
+                    let topics = [&*rig.topic, "__consumer_offsets"];
+                    topics
                         .iter()
                         .flat_map(|topic| rig.kafka.leaders(topic))
                         .all(|(_, found)| found == copies)
@@ -122,12 +160,15 @@ fn nothing_is_lost_or_reordered() {
                 wait_until("the broker to catch up", || all_have(3));
             }
         }
-        assert!(members.iter_mut().all(|member| member.exit_status().is_none()), "a member exited");
+        let mut members = groups.iter_mut().flat_map(|group| &mut group.members);
+        assert!(members.all(|member| member.exit_status().is_none()), "a member exited");
+        after(numbers.end);
     }
+}
 
-    rig.wait_until_drained();
-    let verdict = rig.verdict();
-    println!("{records} records, {faults} faults: {verdict}");
+#[track_caller]
+fn assert_in_order(verdict: &Verdict, faults: usize) {
+    println!("{faults} faults: {verdict}");
     assert!(
         verdict.lost.is_empty() && verdict.reordered.is_empty() && verdict.unexpected.is_empty(),
         "{verdict}"
@@ -137,7 +178,86 @@ fn nothing_is_lost_or_reordered() {
         verdict.overlapped.len() + verdict.stale.len() <= faults / 3 * CONCURRENCY * 25,
         "{verdict}"
     );
+}
+
+#[test]
+fn nothing_is_lost_or_reordered() {
+    let (size, mut cluster) = (scaled((6, 60_000), (108, 2_052_000)), three_brokers());
+    let rig = Rig::on(cluster.client(), PARTITIONS, &[]);
+    let server = serve(&rig, |_| Some(422));
+    let settings = format!("{}\nprocessing.concurrency = {CONCURRENCY}", into(&server));
+    let mut groups = [Group::start(&rig, 3, settings)];
+    unleash(&mut cluster, &mut groups, size, |_| {});
+    rig.wait_until_drained();
+    assert_in_order(&rig.verdict(), size.0);
     assert!(
         rig.dead_letters().iter().all(|letter| letter.header("x-error-class") == Some("Rejected"))
+    );
+}
+
+#[test]
+fn held_keys_retry_topics_and_transactions_keep_their_promises() {
+    let (size, mut cluster) = (scaled((6, 24_000), (36, 216_000)), three_brokers());
+    let [holding, postponing, transacting] =
+        [(); 3].map(|()| Rig::on(cluster.client(), PARTITIONS, &[]));
+
+    // A bad record is mended a round after its own, so that its key's next ones follow it.
+    static MENDED_BELOW: AtomicUsize = AtomicUsize::new(0);
+    let strict = serve(&holding, |n| (n >= MENDED_BELOW.load(SeqCst)).then_some(422));
+    let holds = format!(
+        "{}\nprocessing.concurrency = {CONCURRENCY}\ndead_letter.policy = 'hold_key'",
+        into(&strict)
+    );
+    let calls = Mutex::new(BTreeMap::<usize, u32>::new());
+    let flaky = serve(&postponing, move |n| {
+        (*calls.lock().entry(n).and_modify(|seen| *seen += 1).or_default() < 9).then_some(500)
+    });
+    let retries = format!(
+        "{}\nprocessing = {{ concurrency = 'auto', rate_limit = 4000 }}\nretry = {{ attempts = 1, topic_delays = {:?} }}",
+        into(&flaky),
+        ["500ms"; 5]
+    );
+    transacting.kafka.create("clean", 3, &[]);
+    let transactions =
+        "sink.kafka = { topic = 'clean', delivery = 'exactly_once' }\nprocessing.rate_limit = 1500";
+    let mut groups = [
+        Group::start(&holding, 2, holds.clone()),
+        Group::start(&postponing, 2, retries),
+        Group::start(&transacting, 2, transactions.into()),
+    ];
+    let review = |mended_below| {
+        MENDED_BELOW.store(mended_below, SeqCst);
+        for command in ["recover --until-caught-up", "dlq replay --all --yes"] {
+            assert_eq!(holding.binary(command, &holds).wait(), Some(0));
+        }
+    };
+    unleash(&mut cluster, &mut groups, size, |sent| {
+        review(sent.saturating_sub(2 * size.1 / size.0))
+    });
+
+    wait_until("every release", || {
+        review(usize::MAX);
+        holding.checker.applied() == size.1
+    });
+    assert_in_order(&holding.checker.verdict(), size.0);
+    let followers = holding.kafka.read(&holding.dead_letter_topic).into_iter();
+    assert_ne!(
+        followers.filter(|letter| letter.header("x-error-class") == Some("HeldKey")).count(),
+        0
+    );
+
+    wait_until("every retry", || postponing.verdict().lost.is_empty());
+    let first_stage = format!("{}.{}.retry-1", postponing.group, postponing.topic);
+    assert_ne!(postponing.kafka.read(&first_stage).len(), 0);
+
+    let number = |output: &Stored| {
+        str::from_utf8(output.message.value.as_ref().unwrap()).unwrap().parse().unwrap()
+    };
+    assert!(
+        expect_each_once(&transacting, "clean", |output| place_of(
+            &transacting.topic,
+            number(output)
+        ))
+        .is_empty()
     );
 }

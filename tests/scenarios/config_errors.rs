@@ -57,17 +57,9 @@ url = "localhost:8080"
 
 #[test]
 fn a_setting_whose_feature_is_not_built_is_refused() {
-    for setting in [
-        "[admin]\nlisten = '127.0.0.1:9464'",
-        "[processing]\nconcurrency = 'auto'",
-        "[processing]\nrate_limit = 500",
-        "[retry]\ntopic_delays = ['30s']",
-        "[dead_letter]\npolicy = 'hold_key'",
-    ] {
-        let (code, report) = check(format!("{GOOD}{setting}"));
-        assert_eq!(code, Some(2), "{setting}");
-        assert_mentions(&report, &["is not available in this version", "has 1 problem"]);
-    }
+    let (code, report) = check(format!("{GOOD}[admin]\nlisten = '127.0.0.1:9464'"));
+    assert_eq!(code, Some(2));
+    assert_mentions(&report, &["is not available in this version", "has 1 problem"]);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::sql_rig::*;
 const HOSTILE: &str = "<img src=x onerror=window.pwned=1>";
 const RULES: &str = "[validate.fields]\n'sum.cents' = { type = 'integer', min = 0 }\n";
 
-fn address_in(process: &Process) -> String {
+pub(crate) fn address_in(process: &Process) -> String {
     wait_for("the console", || {
         let said = process.stdout() + &process.stderr();
         Some(said.split_once("console is at ")?.1.split_once('\n')?.0.into())

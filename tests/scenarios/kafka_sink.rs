@@ -7,8 +7,12 @@ use crate::sql_rig::dead_offsets;
 
 #[test]
 fn records_are_copied_in_key_order_and_one_that_is_too_large_fails_alone() {
+    ["at_least_once", "exactly_once"].into_iter().for_each(copy);
+}
+
+fn copy(delivery: &str) {
     let (rig, target) = (Rig::new(1), unique("clean"));
-    let settings = format!("sink.kafka.topic = '{target}'");
+    let settings = format!("sink.kafka = {{ topic = '{target}', delivery = '{delivery}' }}");
     assert_eq!(rig.binary("run", &settings).wait(), Some(1));
     rig.kafka.create(&target, 10, &[("max.message.bytes", "10000")]);
 

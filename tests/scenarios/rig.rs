@@ -348,8 +348,10 @@ impl Drop for Rig {
         if std::env::var_os("WEIRLINE_TEST_BROKERS")
             .is_some_and(|named| named == self.kafka.brokers())
         {
-            let own = ["dlq", "review", &format!("{}.replay", self.topic)];
-            own.iter().for_each(|name| self.kafka.delete(&format!("{}.{name}", self.group)));
+            let private = ["replay", "holds", "retry-1", "retry-2"]
+                .map(|name| format!("{}.{name}", self.topic));
+            let own = private.iter().map(String::as_str).chain(["dlq", "review"]);
+            own.for_each(|name| self.kafka.delete(&format!("{}.{name}", self.group)));
             self.kafka.delete(&self.topic);
         }
     }

@@ -23,8 +23,17 @@ impl Sink {
                 .concurrency(PostgresSink::CONCURRENCY)
                 .batch_max_records(SqlOptions::BATCH_RECORDS),
             Self::Sqlite(_) => engine.batch_max_records(SqlOptions::BATCH_RECORDS),
-            Self::Kafka(_) => engine.concurrency(KafkaSink::CONCURRENCY),
+            Self::Kafka(sink) => sink.suit(engine),
             Self::Http(_) | Self::Stdout(_) => engine,
+        }
+    }
+
+    /// The ceiling for `concurrency = "auto"`. Each call to PostgreSQL takes a connection.
+    pub(crate) fn most_concurrency(&self) -> usize {
+        match self {
+            Self::Postgres(_) => 32,
+            Self::Kafka(_) => KafkaSink::CONCURRENCY,
+            _ => 1024,
         }
     }
 

@@ -12,6 +12,8 @@ use base64::Engine as _;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 const VERSION: &str = "wl1";
+/// For the digits that the offset and the lineage gain.
+const ROOM_TO_GROW: usize = 24;
 
 /// Which log a commit was made on, and which unbroken chain of commits it belongs to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -78,6 +80,34 @@ impl Checkpoint {
         let pack = |bits: &[bool]| (0..bits.len()).map(|i| u8::from(bits[i]) << (7 - i)).sum();
         let body = head + &URL_SAFE_NO_PAD.encode(bits.chunks(8).map(pack).collect::<Vec<u8>>());
         format!("{body}:{:08x}", crc32fast::hash(body.as_bytes()))
+    }
+
+    /// Whether the record at `offset` is settled.
+    pub fn covers(&self, offset: i64) -> bool {
+        let next = self.done.partition_point(|done| done.end <= offset);
+        offset < self.offset || self.done.get(next).is_some_and(|done| done.start <= offset)
+    }
+
+    /// As much of it as `limit` bytes of metadata describe, without losing any of `earlier`. This is
+    /// for a transaction, whose commit must describe every record that has had its outputs.
+    pub fn within(&self, earlier: &Self, limit: usize) -> Option<Self> {
+        let with_first = |count: usize| {
+            let from = self.done[..count].last().map_or(self.offset, |last| last.end);
+            let rest = earlier.done.iter().map(|done| done.start.max(from)..done.end);
+            let done =
+                self.done[..count].iter().cloned().chain(rest.filter(|done| !done.is_empty()));
+            Self { done: done.collect(), ..Self::at(self.offset) }
+        };
+        let fitting = |count, limit| {
+            let part = Self { lineage: self.lineage, ..with_first(count) };
+            let read = Self::from_commit(part.offset, part.metadata(limit).as_bytes());
+            read.is_ok_and(|read| read.done == part.done).then_some(part)
+        };
+        let mut counts = std::iter::successors(Some(self.done.len()), |count| Some(count / 2))
+            .take_while(|&count| count > 0);
+        counts
+            .find_map(|count| fitting(count, limit.saturating_sub(ROOM_TO_GROW)))
+            .or_else(|| fitting(0, limit))
     }
 
     /// Reads a commit. The metadata may be any bytes.

@@ -73,6 +73,11 @@ impl Case {
         }
     }
 
+    /// Forgets all but what is known of its outcome.
+    pub(crate) fn renew(&mut self) {
+        *self = Self { outcome_unknown: self.outcome_unknown, ..Self::new(self.fault.clone()) };
+    }
+
     pub(crate) fn has_evidence(&self) -> bool {
         self.from_evidence.is_some()
     }

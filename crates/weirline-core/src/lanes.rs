@@ -9,6 +9,9 @@ use crate::window::Slot;
 
 pub(crate) type LaneId = std::num::NonZeroU64;
 
+/// A lane with this many records waiting is that of a hot key.
+const LONG: usize = 64;
+
 /// Most lanes have none or one, which costs no allocation and keeps the map small.
 #[derive(Default)]
 struct Followers {
@@ -27,17 +30,19 @@ pub(crate) struct Lanes {
     lanes: foldhash::HashMap<LaneId, Lane>,
     /// Records with no lane, each of which is always at the head.
     loose: usize,
+    /// The lane that was the longest when it last grew by a [`LONG`] stretch.
+    longest: Option<LaneId>,
 }
 
 impl Lanes {
     /// Adds a record, and returns the one just ahead of it.
     #[inline]
     pub(crate) fn join(&mut self, lane: Option<LaneId>, slot: Slot) -> Option<Slot> {
-        let Some(lane) = lane else {
+        let Some(id) = lane else {
             self.loose += 1;
             return None;
         };
-        match self.lanes.entry(lane) {
+        match self.lanes.entry(id) {
             Entry::Vacant(vacant) => {
                 vacant.insert(Lane { head: slot, followers: Followers::default() });
                 None
@@ -51,9 +56,23 @@ impl Lanes {
                 let rest = lane.followers.rest.get_or_insert_default();
                 let ahead = *rest.back().unwrap_or(&next);
                 rest.push_back(slot);
+                let length = rest.len() + 1;
+                if length.is_multiple_of(LONG)
+                    && length > self.longest().map_or(0, |(_, most)| most)
+                {
+                    self.longest = Some(id);
+                }
                 Some(ahead)
             }
         }
+    }
+
+    /// Adds records just behind the head.
+    pub(crate) fn cut_in(&mut self, lane: LaneId, slots: Vec<Slot>) {
+        let mut all = VecDeque::from(slots);
+        all.extend(self.followers(Some(lane)));
+        let followers = Followers { next: all.pop_front(), rest: Some(all.into()) };
+        self.lanes.get_mut(&lane).expect("it has a head").followers = followers;
     }
 
     /// Removes the head, and returns the record whose turn it is now.
@@ -73,6 +92,12 @@ impl Lanes {
             None => drop(occupied.remove()),
         }
         next
+    }
+
+    /// A long lane, with the number of records that wait in it.
+    pub(crate) fn longest(&self) -> Option<(LaneId, usize)> {
+        let waiting = self.lanes.get(&self.longest?)?.followers.rest.as_ref()?.len() + 1;
+        self.longest.filter(|_| waiting >= LONG).map(|lane| (lane, waiting))
     }
 
     pub(crate) fn head(&self, lane: LaneId) -> Slot {

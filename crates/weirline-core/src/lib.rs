@@ -11,21 +11,25 @@ mod breaker;
 mod checkpoint;
 mod evidence;
 mod fault;
+mod holds;
 mod intake;
 mod lanes;
+mod pace;
 mod partition;
 mod policy;
 mod scheduler;
+mod tuner;
 mod turns;
 mod window;
 
 pub use checkpoint::{Checkpoint, Lineage, MetadataError};
 pub use fault::{Cause, FailureKind, Fault};
+pub use holds::{Comeback, Errand, HeldRecord, HoldReason};
 pub use intake::{Intake, Load, Valve};
 pub use policy::{DeadLetterPolicy, Ordering, Policy, RetryPolicy};
 pub use scheduler::{
-    Blocker, CallId, Casualty, Effect, EvictError, PartitionId, PartitionReport, Receipts,
-    Scheduler, Ticket, Totals,
+    Blocker, CallId, Casualty, Effect, EvictError, HELD_KEY, PartitionId, PartitionReport,
+    Receipts, Scheduler, Ticket, Totals,
 };
 pub use window::Chunk;
 

@@ -1,7 +1,7 @@
 //! Moves one partition's records between their states, keeping each lane in order.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
 use crate::evidence::Case;
 use crate::lanes::{LaneId, Lanes};
@@ -18,16 +18,20 @@ pub(crate) enum State {
     Running(u32),
     /// Backing off, until the time in its case.
     Waiting,
+    /// Out of its lane, until its key is released or held anew.
+    Aside,
     /// To be dead-lettered when there is a token.
     Parked,
     /// Its dead letter, or a guest's receipt, is not confirmed yet.
     Publishing,
+    /// It has stopped its partition, until an operator acts.
+    Blocking,
     /// It made the engine stop.
     Halted,
 }
 
 pub(crate) struct Task {
-    lane: Option<LaneId>,
+    pub(crate) lane: Option<LaneId>,
     pub(crate) state: State,
     pub(crate) attempts: u32,
     /// An operator wants it out of the way when its call has ended.
@@ -65,6 +69,8 @@ pub(crate) struct Partition<C> {
     waiting: BTreeSet<(Time, Slot)>,
     /// Set when the partition is being given up: no record from this offset on starts.
     start_below: Option<i64>,
+    /// The records that have stopped the partition, by their offsets. Only earlier ones start.
+    blocking: BTreeMap<i64, Slot>,
     /// The partition whose lanes this one's records run in, if it is a guest.
     pub(crate) host: Option<usize>,
     /// Lanes whose turn goes to another partition, with that one's index.
@@ -81,6 +87,7 @@ impl<C: Chunk> Partition<C> {
             retries: OldestFirst::new(),
             waiting: BTreeSet::new(),
             start_below: None,
+            blocking: BTreeMap::new(),
             host: None,
             passes: Vec::new(),
         }
@@ -96,6 +103,35 @@ impl<C: Chunk> Partition<C> {
 
     fn may_start(&self, offset: i64) -> bool {
         self.start_below.is_none_or(|below| offset < below)
+            && self.blocking.first_key_value().is_none_or(|(&first, _)| offset < first)
+    }
+
+    fn may_open(&self) -> bool {
+        !self.is_closing() && self.blocking.is_empty()
+    }
+
+    pub(crate) fn block_at(&mut self, slot: Slot) {
+        self.window[slot].state = State::Blocking;
+        self.blocking.insert(self.window.offset(slot), slot);
+    }
+
+    pub(crate) fn first_blocking(&self) -> Option<Slot> {
+        self.blocking.values().next().copied()
+    }
+
+    /// Gives the records that have stopped the partition a new budget.
+    pub(crate) fn unblock(&mut self) {
+        for slot in std::mem::take(&mut self.blocking).into_values() {
+            self.window[slot].case().renew();
+            self.make_ready(slot);
+        }
+    }
+
+    /// The record at the front of a hot key's lane, and how many wait in it.
+    pub(crate) fn hot_key(&self) -> Option<(Slot, usize)> {
+        let (lane, waiting) = self.lanes.longest().filter(|_| self.ordering == Ordering::Key)?;
+        let mut slots = [self.lanes.head(lane)].into_iter().chain(self.lanes.followers(Some(lane)));
+        Some((slots.find(|slot| slot.guest().is_none())?, waiting))
     }
 
     fn first_of(&self, heap: &OldestFirst) -> Option<Slot> {
@@ -105,7 +141,7 @@ impl<C: Chunk> Partition<C> {
 
     /// Whether a call might find a record. Unopened ones may all turn out to be queued.
     pub(crate) fn has_candidates(&self) -> bool {
-        (self.window.unopened() > 0 && !self.is_closing())
+        (self.window.unopened() > 0 && self.may_open())
             || self.first_of(&self.ready).is_some()
             || self.first_of(&self.retries).is_some()
     }
@@ -176,7 +212,7 @@ impl<C: Chunk> Partition<C> {
     /// Opens the next record into its lane, and gives it with the one ahead of it.
     #[inline]
     fn open(&mut self) -> Option<(Slot, Option<Slot>)> {
-        if self.is_closing() {
+        if !self.may_open() {
             return None;
         }
         let slot = self.window.open(|key_hash| Task {
@@ -240,6 +276,21 @@ impl<C: Chunk> Partition<C> {
         }
     }
 
+    /// Has the head of a lane leave it unsettled, so that the releases behind it can pass.
+    pub(crate) fn step_aside(&mut self, slot: Slot) -> LaneId {
+        self.window[slot].state = State::Aside;
+        self.leave(self.window[slot].lane);
+        self.window[slot].lane.expect("only a key is held")
+    }
+
+    /// Gives records that stepped aside the next turns in their lane.
+    pub(crate) fn step_in(&mut self, lane: LaneId, slots: Vec<Slot>) {
+        if !slots.is_empty() {
+            slots.iter().for_each(|&slot| self.window[slot].state = State::Queued);
+            self.lanes.cut_in(lane, slots);
+        }
+    }
+
     /// Takes the turn in a lane: a guest from its host, or a host back from a guest.
     pub(crate) fn take_turn(&mut self, lane: LaneId) {
         match self.host {
@@ -280,6 +331,7 @@ impl<C: Chunk> Partition<C> {
         if self.window[slot].state == State::Waiting {
             self.waiting.remove(&(self.window[slot].case().due, slot));
         }
+        self.blocking.remove(&self.window.offset(slot));
         self.ready.retain(|Reverse((_, other))| *other != slot);
         self.retries.retain(|Reverse((_, other))| *other != slot);
     }

@@ -36,6 +36,11 @@ pub enum DeadLetterPolicy {
     /// It goes to the dead-letter topic, and later records of its key go on.
     #[default]
     Continue,
+    /// It goes to the dead-letter topic, and later records of its key follow it. They run, in
+    /// order, once it has been replayed or discarded.
+    HoldKey,
+    /// Its partition stops, with the record uncommitted, until an operator evicts it or resumes.
+    PausePartition,
     /// The engine stops with the record uncommitted.
     Stop,
 }
@@ -69,6 +74,10 @@ pub struct Policy {
     pub ordering: Ordering,
     /// Calls in flight, over all partitions.
     pub concurrency: usize,
+    /// Whether that is only a ceiling, under which the sink's own limit is looked for.
+    pub tunes_concurrency: bool,
+    /// Records a second that the whole group may give the handler.
+    pub rate_limit: Option<f64>,
     /// The longest a call may take.
     pub timeout: Duration,
     /// The most records in one call.
@@ -81,6 +90,8 @@ pub struct Policy {
     pub dead_letter: DeadLetterPolicy,
     /// Dead letters that may be published before successes have to pay for more.
     pub burst: u64,
+    /// Bytes for keeping track of held records. Beyond them, records of held keys wait in memory.
+    pub hold_memory: usize,
 }
 
 impl Default for Policy {
@@ -88,6 +99,8 @@ impl Default for Policy {
         Self {
             ordering: Ordering::default(),
             concurrency: 64,
+            tunes_concurrency: false,
+            rate_limit: None,
             timeout: Duration::from_secs(30),
             batch_records: 500,
             batch_wait: Duration::ZERO,
@@ -99,6 +112,7 @@ impl Default for Policy {
             },
             dead_letter: DeadLetterPolicy::default(),
             burst: 1000,
+            hold_memory: 32 << 20,
         }
     }
 }

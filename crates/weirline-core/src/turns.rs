@@ -33,14 +33,23 @@ impl Turns {
 
     pub(crate) fn add_partition(&mut self) {
         self.partitions += 1;
-        self.share = self.limit.div_ceil(self.partitions);
+        self.set_limit(self.limit);
+    }
+
+    pub(crate) fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// Calls beyond a lower limit run to their ends.
+    pub(crate) fn set_limit(&mut self, limit: usize) {
+        (self.limit, self.share) = (limit, limit.div_ceil(self.partitions.max(1)));
     }
 
     /// Its running calls keep their slots until they end.
     pub(crate) fn remove_partition(&mut self, index: usize, seat: &Seat) {
         self.partitions -= 1;
         self.busy_partitions -= usize::from(seat.running > 0);
-        self.share = self.limit.div_ceil(self.partitions.max(1));
+        self.set_limit(self.limit);
         self.lines.iter_mut().for_each(|line| line.retain(|&waiting| waiting != index));
     }
 
@@ -54,8 +63,10 @@ impl Turns {
 
     #[inline]
     fn open_line(&self) -> Option<usize> {
-        let free = self.limit - self.running;
-        let kept = (self.partitions - self.busy_partitions).min(self.limit.div_ceil(16));
+        let free = self.limit.saturating_sub(self.running);
+        let kept = (self.partitions - self.busy_partitions)
+            .min(self.limit.div_ceil(16))
+            .min(self.limit - 1);
         if free > 0 && !self.lines[BELOW_SHARE].is_empty() {
             Some(BELOW_SHARE)
         } else {

@@ -2,12 +2,13 @@
 
 import { ask } from "./api.js";
 import { button, dialog, failure, html, link, put, table, visible } from "./dom.js";
+import { holdsPage } from "./holds.js";
 import { letterPage } from "./letter.js";
 import { listPage } from "./list.js";
 import { overviewPage } from "./overview.js";
 
 const SHORTCUTS = [
-  ["o, l", "Go to the overview, or the list"],
+  ["o, l, h", "Go to the overview, the list, or the held keys"],
   ["/", "Search"],
   ["j, k", "Move down or up a table; Enter opens the row"],
   ["x", "Select the row"],
@@ -32,10 +33,11 @@ async function showPage() {
   const { signal } = (leaving = new AbortController());
   const { path, parameters } = address();
   const [, section, id] = path.split("/");
-  find("nav a:first-child").ariaCurrent = section ? null : "page";
-  find("nav a:last-child").ariaCurrent = section ? "page" : null;
+  for (const tab of document.querySelectorAll("nav a"))
+    tab.ariaCurrent = tab.getAttribute("href") === `#/${section ?? ""}` ? "page" : null;
   /** @type {HTMLInputElement} */ (find("#search input")).value = parameters.get("search") ?? "";
-  const page = id ? letterPage(Number(id), signal) : (section ? listPage : overviewPage)(parameters, signal);
+  const pageOf = section === "holds" ? holdsPage : section ? listPage : overviewPage;
+  const page = id ? letterPage(Number(id), signal) : pageOf(parameters, signal);
   const content = await page.catch(failure);
   if (!signal.aborted) put(find("main"), content).focus({ preventScroll: true });
 }
@@ -97,9 +99,10 @@ window.addEventListener("hashchange", showPage);
 document.addEventListener("keydown", handleKey);
 void showPage();
 
-/** @type {Promise<{ name: string }>} */
+/** @type {Promise<{ name: string, holds_keys: boolean }>} */
 const group = ask("group");
-void group.then(({ name }) => {
+void group.then(({ name, holds_keys }) => {
+  find("nav a:last-child").hidden = !holds_keys;
   find("#group").textContent = visible(name);
   document.title = `${visible(name)} · Weirline`;
 });

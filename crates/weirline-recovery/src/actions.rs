@@ -116,6 +116,11 @@ impl Recovery {
                     letter.state
                 )));
             }
+            if self.is_follower(&letter.class) {
+                return Err(Error::Refused(format!(
+                    "dead letter {id} has not failed, and runs as it is when its key is released"
+                )));
+            }
             // The latest edit counts, whatever the clock of the one before said.
             let at = now().max(letter.history.corrected_at().map_or(0, |at| at + 1));
             let mut event = act.event(&letter, ReviewAction::Edited, at);
@@ -136,7 +141,10 @@ impl Recovery {
     ) -> Result<Progress> {
         act.check()?;
         let mut progress = Progress::default();
-        for ids in chosen.ids.chunks(STEP) {
+        // The last first, as the first letter of a held key sets off those behind it.
+        for ids in chosen.ids.rchunks(STEP) {
+            // One that is closed can hold its key again, by failing after a rewind.
+            self.store.read(|connection| self.lift_holds(connection, ids))?;
             self.change(ids, act, ReviewAction::Discarded, &mut progress, |letter, progress| {
                 is_pending(letter.id, letter.state, None, progress)
             })?;

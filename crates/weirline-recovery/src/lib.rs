@@ -26,6 +26,7 @@ mod audit;
 mod console;
 mod export;
 mod foreign;
+mod holds;
 mod intake;
 mod letter;
 mod relay;
@@ -42,6 +43,7 @@ pub use actions::{Act, Progress};
 pub use audit::{Audit, AuditOptions, Finding, Line};
 pub use console::Console;
 pub use export::{Format, Shown};
+pub use holds::{Hold, Holds, Waiter};
 pub use letter::{Letter, State, Step};
 pub use replay::{Outcomes, Preview};
 pub use selection::{Cursor, Page, Selected, Selection, parse_time};
@@ -114,9 +116,10 @@ impl Recovery {
         Self { max_replays, ..self }
     }
 
-    /// Refuses replays that are not [forced](Act::force), as they could undo later records.
+    /// Refuses replays that are not [forced](Act::force), as they could undo later records. That
+    /// cannot happen to a key that is held.
     pub fn needs_force(self, needs_force: bool) -> Self {
-        Self { needs_force, ..self }
+        Self { needs_force: needs_force && !self.client.holds_keys(), ..self }
     }
 
     /// The group whose dead letters these are.

@@ -33,6 +33,9 @@ impl Recovery {
         self.store.as_sole_sender(|connection| {
             while let Some(posted) = events::next_posted(connection, group)? {
                 self.client.announce(&posted.events)?;
+                if posted.events.iter().any(|event| event.action == ReviewAction::Discarded) {
+                    self.lift_holds(connection, &posted.letter_ids)?;
+                }
                 let failed = self.send_replays(connection, &posted)?;
                 self.store.write(|tx| {
                     events::mark_sent(tx, &posted).and_then(|()| self.fail(tx, &failed))

@@ -60,10 +60,17 @@ impl Recovery {
         &self,
         chosen: &Selected,
         (id, state, round): (i64, State, u32),
-        topic: &str,
+        (topic, class): (&str, &str),
         progress: &mut Progress,
     ) -> bool {
         let (class, why) = if !is_pending(id, state, chosen.reopens, progress) {
+            return false;
+        } else if self.is_follower(class) && !chosen.is_by_class {
+            progress.left_alone.add(
+                class,
+                "they run by themselves when their keys are released",
+                || id.to_string(),
+            );
             return false;
         } else if !self.client.topics().iter().any(|source| source == topic) {
             ("OtherTopic", format!("the group does not read their topic, {topic}"))
@@ -94,7 +101,7 @@ impl Recovery {
                     self.may_replay(
                         chosen,
                         (it.id, it.state, it.replay_count),
-                        it.record.topic(),
+                        (it.record.topic(), &it.error_class),
                         progress,
                     )
                 });
@@ -165,7 +172,12 @@ impl Recovery {
             }
             let (started, before) = (Instant::now(), progress.done);
             self.change(ids, act, ReviewAction::Replayed, progress, |it, progress| {
-                self.may_replay(chosen, (it.id, it.state, it.round), &it.origin.topic, progress)
+                self.may_replay(
+                    chosen,
+                    (it.id, it.state, it.round),
+                    (&it.origin.topic, &it.class),
+                    progress,
+                )
             })?;
             // From this step's start, so that a stall earns no burst.
             due = started + Duration::from_secs_f64((progress.done - before) as f64 / rate);

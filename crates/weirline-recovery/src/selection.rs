@@ -41,6 +41,8 @@ pub struct Selected {
     pub(crate) ids: Vec<i64>,
     /// Letters that are discarded or on their way are replayed only if their state was asked for.
     pub(crate) reopens: Option<State>,
+    /// So too those that only follow a held key, if their class was.
+    pub(crate) is_by_class: bool,
 }
 
 impl Selected {
@@ -263,7 +265,11 @@ impl Recovery {
         chosen.sort_unstable();
         chosen.dedup();
         let reopens = if let [state] = selection.states[..] { Some(state) } else { None };
-        Ok(Selected { ids: chosen.into_iter().map(|(_, id)| id).collect(), reopens })
+        Ok(Selected {
+            ids: chosen.into_iter().map(|(_, id)| id).collect(),
+            reopens,
+            is_by_class: selection.class.is_some(),
+        })
     }
 
     /// One letter, and its history from its first failure on.

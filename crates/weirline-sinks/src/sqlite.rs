@@ -184,6 +184,7 @@ impl SqliteSink {
 
     /// Runs `engine` into this sink, one batch at a time.
     pub async fn run(self, mut engine: Builder) -> Result<(), Error> {
+        self.options.permits(&engine)?;
         if self.options.delivery == Delivery::ExactlyOnce {
             engine = SqliteLedger::attach(engine, &self.path);
         }

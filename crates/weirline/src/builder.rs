@@ -4,12 +4,12 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::calls::handler::{Batch, BlockingBatch, BlockingSingle, Handler, Single};
+use crate::calls::handler::{Batch, BlockingBatch, BlockingSingle, Emitting, Handler, Single};
 use crate::kafka::inspection::{self, Inspection};
 use crate::settings::{FOREVER, Settings};
 use crate::{
-    Client, DeadLetterPolicy, Error, Failure, Handle, LedgerPosition, OnGap, Ordering, Payload,
-    Position, Problem, Record, ResumeFrom, Screen, Start, Tombstones, engine,
+    Client, DeadLetterPolicy, Error, Failure, Handle, LedgerPosition, OnGap, Ordering, Output,
+    Payload, Position, Problem, Record, ResumeFrom, Screen, Start, Tombstones, engine,
 };
 
 /// The consumer engine. Start with [`Engine::builder`].
@@ -89,7 +89,21 @@ impl Builder {
     /// The most calls in flight, over all partitions. The default is 64. The top rate is this
     /// times the batch size, divided by the time that a call takes.
     pub fn concurrency(mut self, calls: usize) -> Self {
-        self.settings.policy.concurrency = calls;
+        (self.settings.policy.concurrency, self.settings.policy.tunes_concurrency) = (calls, false);
+        self
+    }
+
+    /// Finds how many calls the sink can take, up to `most`, and follows it. A sink shows its limit
+    /// by answering more slowly, or with [`Failure::unavailable`].
+    pub fn auto_concurrency(mut self, most: usize) -> Self {
+        (self.settings.policy.concurrency, self.settings.policy.tunes_concurrency) = (most, true);
+        self
+    }
+
+    /// The most records a second that the whole group gives the handler, retries and replays
+    /// included. Each member takes a share by the partitions that it owns. By default there is none.
+    pub fn rate_limit(mut self, records_per_second: f64) -> Self {
+        self.settings.policy.rate_limit = Some(records_per_second);
         self
     }
 
@@ -117,6 +131,13 @@ impl Builder {
     /// How often progress is committed, which bounds what a crash repeats. The default is 500 ms.
     pub fn commit_interval(mut self, interval: Duration) -> Self {
         self.settings.commit_interval = interval.min(FOREVER);
+        self
+    }
+
+    /// Makes each commit a Kafka transaction, with the outputs, dead letters and retries of its
+    /// records. Readers see them once it has committed, so the commit interval is their delay.
+    pub fn transactions(mut self) -> Self {
+        self.settings.transacts = true;
         self
     }
 
@@ -168,6 +189,13 @@ impl Builder {
     /// The longest wait between attempts. The default is 10 s.
     pub fn retry_max_backoff(mut self, backoff: Duration) -> Self {
         self.settings.policy.retry.max_backoff = backoff.min(FOREVER);
+        self
+    }
+
+    /// Sends a record that has run out of retries through a retry topic for each of these delays,
+    /// with a new budget after each, before it is dead-lettered. Later records of its key pass it.
+    pub fn retry_topic_delays(mut self, delays: impl IntoIterator<Item = Duration>) -> Self {
+        self.settings.topic_delays = delays.into_iter().map(|delay| delay.min(FOREVER)).collect();
         self
     }
 
@@ -342,11 +370,27 @@ impl Builder {
         self.launch(BlockingBatch(handler)).await
     }
 
+    /// Runs an async handler that gives records to write, in [transactions](Self::transactions).
+    ///
+    /// A `read_committed` reader sees each record's outputs once, and each key's in order. The
+    /// handler itself runs again for all since the last commit if a transaction fails. A record is
+    /// rejected if a topic can never take one of its outputs.
+    pub async fn run_emitting<F, Fut, I>(self, handler: F) -> Result<(), Error>
+    where
+        F: Fn(Record) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<I, Failure>> + Send,
+        I: IntoIterator<Item = Output>,
+    {
+        let refusals = self.settings.refusals.clone();
+        self.transactions().launch(Emitting(handler, refusals)).await
+    }
+
     async fn launch<H: Handler>(mut self, handler: H) -> Result<(), Error> {
         let problems = self.problems();
         if !problems.is_empty() {
             return Err(Error::Settings(problems));
         }
+        self.settings.policy.hold_memory = self.settings.memory / 4;
         if !H::TAKES_BATCHES {
             self.settings.policy.batch_records = 1;
         }

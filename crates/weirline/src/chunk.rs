@@ -13,6 +13,11 @@ use crate::{Header, Replay, Tenure};
 /// Seeded for each process, so that no producer can aim keys at one lane.
 static KEY_HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
 
+#[inline]
+pub(crate) fn key_hash(key: &[u8]) -> u64 {
+    KEY_HASHER.hash_one(key)
+}
+
 /// The length of a key or value that is null.
 const NULL: u32 = u32::MAX;
 
@@ -163,7 +168,7 @@ impl ChunkWriter {
         self.entries.push(Entry {
             offset,
             timestamp,
-            key_hash: key.map_or(0, |key| KEY_HASHER.hash_one(key)),
+            key_hash: key.map_or(0, key_hash),
             start: self.data.len(),
             key_len: length(key),
             value_len: length(value),

@@ -1,6 +1,7 @@
 //! Reads and writes an engine's topics from outside its group.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -11,7 +12,7 @@ use rdkafka::Offset;
 use rdkafka::consumer::Consumer as _;
 
 use crate::kafka::inspection::{Inspector, partitions_in, topic_error};
-use crate::kafka::producer::{Producer, SendError};
+use crate::kafka::producer::Producer;
 use crate::kafka::reader::Reader;
 use crate::kafka::{REQUEST_TIMEOUT, TopicPartition, log_id, offsets};
 use crate::replay::Origin;
@@ -21,7 +22,7 @@ use crate::{
 };
 
 /// Records that lie closer together than this are fetched in one read.
-const WORTH_A_SEEK: i64 = 5000;
+pub(crate) const WORTH_A_SEEK: i64 = 5000;
 
 /// A record to run again, in the group of a [`Client`].
 #[derive(Clone, Debug)]
@@ -39,7 +40,7 @@ pub struct ReplayRequest {
 /// An engine's topics and commits, from outside its group. [`Builder::client`] makes one, and
 /// `weirline-recovery` is built on it. Every request blocks.
 pub struct Client {
-    settings: Settings,
+    pub(crate) settings: Settings,
     inspector: OnceLock<Inspector>,
     producer: OnceLock<Producer>,
     reader: Mutex<Option<Reader>>,
@@ -81,6 +82,11 @@ impl Client {
         self.settings.tombstones
     }
 
+    /// Whether it has retry topics, through which a key's records can pass each other.
+    pub fn uses_retry_topics(&self) -> bool {
+        !self.settings.topic_delays.is_empty()
+    }
+
     /// The topic that holds its [review events](ReviewEvent).
     pub fn review_topic(&self) -> String {
         self.settings.review_topic()
@@ -100,7 +106,7 @@ impl Client {
 
 /// # Reading
 impl Client {
-    fn inspector(&self) -> Result<&Inspector, Error> {
+    pub(crate) fn inspector(&self) -> Result<&Inspector, Error> {
         get_or_make(&self.inspector, || Inspector::connect(&self.settings))
     }
 
@@ -143,12 +149,47 @@ impl Client {
         offsets: Range<i64>,
         each: impl FnMut(Record) -> Result<(), E>,
     ) -> Result<(), E> {
+        self.read_from(&partition.name(), offsets, each)
+    }
+
+    pub(crate) fn read_from<E: From<Error>>(
+        &self,
+        name: &TopicPartition,
+        offsets: Range<i64>,
+        each: impl FnMut(Record) -> Result<(), E>,
+    ) -> Result<(), E> {
+        if offsets.is_empty() {
+            return Ok(());
+        }
         let mut reader = self.reader.lock();
         let reader = match &mut *reader {
             Some(reader) => reader,
             none => none.insert(Reader::new(&self.settings)?),
         };
-        reader.read(&partition.name(), offsets, each)
+        reader.read(name, offsets, each)
+    }
+
+    /// Gives the position of each record that the group has yet to take from a retry topic. One that
+    /// moves on meanwhile is still given, or is by then applied or dead-lettered.
+    pub fn postponed(&self, mut each: impl FnMut(Position)) -> Result<(), Error> {
+        for source in self.topics() {
+            for stage in 1..=self.inspector()?.retry_stages(source)? {
+                for waiting in self.partitions(&self.settings.retry_topic(source, stage))? {
+                    self.read(&waiting, waiting.start.max(waiting.first)..waiting.end, |record| {
+                        if let Ok(Some(origin)) = Origin::take_from(&mut record.headers().collect())
+                        {
+                            each(Position {
+                                topic: source.clone(),
+                                partition: waiting.partition,
+                                offset: origin.offset,
+                            });
+                        }
+                        Ok::<_, Error>(())
+                    })?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Those of the records at `positions` that the topics still have.
@@ -227,33 +268,69 @@ impl Client {
     /// Hands records to the members that own their partitions, in order. Gives those that the
     /// replay topic can never take, by their places in `requests`, each with the reason.
     pub fn replay(&self, requests: &[ReplayRequest]) -> Result<Vec<(usize, String)>, Error> {
-        // The engine finds a replay topic by itself, and then needs this one for its receipts.
-        self.provide(&self.review_topic(), 0, Inspector::provide_review_topic)?;
-        let mut topics = BTreeMap::<&str, Arc<str>>::new();
-        let (producer, mut rest) = (self.producer()?, Vec::new());
-        let (mut begun, mut firsts) = (BTreeSet::new(), Vec::new());
-        for (place, ReplayRequest { record, topic_id, round, forced }) in
-            requests.iter().enumerate()
-        {
-            let (source, partition) = (record.topic(), record.partition());
-            let topic =
-                topics.entry(source).or_insert_with(|| self.settings.replay_topic(source).into());
-            self.provide(topic, partition, |inspector| inspector.provide_replay_topic(source))?;
+        self.send_back(requests.iter().map(|ReplayRequest { record, topic_id, round, forced }| {
             let mut origin = Origin::new(self.group(), record, *topic_id, *round);
             origin.forced = *forced;
-            let to = TopicPartition { topic: topic.clone(), partition };
-            // Until it has stored one batch of a producer, a broker takes them in any order.
-            let wave = if begun.insert(to.clone()) { &mut firsts } else { &mut rest };
-            wave.push(async move { (place, producer.send_private(&to, record, &origin).await) });
+            (record, origin)
+        }))
+    }
+
+    /// Provides the private topics that the policies write to for a source partition.
+    pub(crate) fn provide_for(
+        &self,
+        TopicPartition { topic: source, partition }: &TopicPartition,
+    ) -> Result<(), Error> {
+        for stage in 1..=self.settings.topic_delays.len() {
+            let topic = self.settings.retry_topic(source, stage);
+            self.provide(&topic, *partition, |inspector| {
+                inspector.provide_private_topic(&topic, source)
+            })?;
         }
-        let sent = [firsts, rest].into_iter().flat_map(|wave| pollster::block_on(join_all(wave)));
+        if self.holds_keys() {
+            self.provide_way_back(source, *partition)?;
+            self.provide(&self.settings.holds_topic(source), *partition, |inspector| {
+                inspector.provide_holds_topic(source)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Provides what a partition needs before anything can come back to it.
+    fn provide_way_back(&self, source: &str, partition: i32) -> Result<Arc<str>, Error> {
+        // The engine finds a replay topic by itself, and then needs this one for its receipts.
+        self.provide(&self.review_topic(), 0, Inspector::provide_review_topic)?;
+        let topic = self.settings.replay_topic(source);
+        self.provide(&topic, partition, |inspector| {
+            inspector.provide_private_topic(&topic, source)
+        })?;
+        Ok(topic.into())
+    }
+
+    pub(crate) fn send_back<'a>(
+        &self,
+        records: impl Iterator<Item = (&'a Record, Origin)>,
+    ) -> Result<Vec<(usize, String)>, Error> {
+        let (producer, mut topics) = (self.producer()?, BTreeMap::<_, Arc<str>>::new());
+        let [mut firsts, mut rest] = [Vec::new(), Vec::new()];
+        for (place, (record, origin)) in records.enumerate() {
+            let (topic, wave) = match topics.entry((record.topic(), record.partition())) {
+                // Until it has stored one batch of a producer, a broker takes them in any order.
+                Entry::Vacant(new) => (
+                    new.insert(self.provide_way_back(record.topic(), record.partition())?),
+                    &mut firsts,
+                ),
+                Entry::Occupied(known) => (known.into_mut(), &mut rest),
+            };
+            let output = origin.carry(record, topic.clone());
+            wave.push(async move { (place, producer.send(&output).await) });
+        }
         let mut unfit = Vec::new();
-        for (place, sent) in sent {
+        for (place, sent) in
+            [firsts, rest].into_iter().flat_map(|wave| pollster::block_on(join_all(wave)))
+        {
             match sent {
-                Ok(()) => {}
-                Err(why @ (SendError::TooLarge | SendError::Invalid(_))) => {
-                    unfit.push((place, why.to_string()))
-                }
+                Ok(_) => {}
+                Err(why) if why.is_unfit() => unfit.push((place, why.to_string())),
                 Err(why) => {
                     return Err(Error::Kafka(format!("the replay topic takes nothing: {why}")));
                 }

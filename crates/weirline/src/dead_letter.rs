@@ -1,12 +1,11 @@
 //! What a dead letter holds. This is a stored format: see `docs/formats.md`.
 
 use jiff::Timestamp;
-use rdkafka::message::OwnedHeaders;
 use weirline_core::Casualty;
 
-use crate::kafka::raw;
+use crate::chunk::encode_headers;
 use crate::settings::Settings;
-use crate::{Failure, Header, Record, Replay};
+use crate::{Failure, Header, Output, Record, Replay};
 
 const FORMAT_VERSION: u32 = 1;
 /// Put before a header of the record that has one of the names below, which so is neither lost
@@ -60,15 +59,17 @@ pub(crate) struct Draft {
 }
 
 impl Draft {
-    pub(crate) fn key(&self, extent: Extent) -> Option<&[u8]> {
-        self.casualty.record.key().filter(|_| extent != Extent::PositionOnly)
+    pub(crate) fn to(&self, topic: &str, settings: &Settings, extent: Extent) -> Output {
+        Output {
+            key: self.casualty.record.key_bytes().filter(|_| extent != Extent::PositionOnly),
+            value: self.casualty.record.value_bytes().filter(|_| extent == Extent::Whole),
+            timestamp: Some(self.failed_at.as_millisecond()),
+            headers: self.headers(settings, extent),
+            ..Output::to(topic)
+        }
     }
 
-    pub(crate) fn value(&self, extent: Extent) -> Option<&[u8]> {
-        self.casualty.record.value().filter(|_| extent == Extent::Whole)
-    }
-
-    pub(crate) fn headers(&self, settings: &Settings, extent: Extent) -> OwnedHeaders {
+    fn headers(&self, settings: &Settings, extent: Extent) -> Vec<u8> {
         let record = &self.casualty.record;
         let keeps_headers = extent != Extent::PositionOnly;
         let renamed = |header: Header<'_>| {
@@ -93,9 +94,8 @@ impl Draft {
             .zip(own.iter().map(|value| value.as_deref().map(str::as_bytes)));
         let added = own.chain([("x-partner-id", partner_id), ("x-trace-id", trace_id)]);
         let known = added.filter(|(_, value)| value.is_some());
-        raw::owned_headers(
-            kept.chain(known.map(|(name, value)| Header { name: name.as_bytes(), value })),
-        )
+        let known = known.map(|(name, value)| Header { name: name.as_bytes(), value });
+        encode_headers(&Vec::from_iter(kept.chain(known)))
     }
 
     /// In the order of `OWN_HEADERS`.

@@ -1,17 +1,16 @@
 //! Copies records to another topic.
 
-use rdkafka::producer::FutureRecord;
+use std::sync::Arc;
 
 use crate::kafka::inspection::{Inspector, topic_error};
 use crate::kafka::producer::{Producer, SendError};
-use crate::kafka::raw;
 use crate::settings::Settings;
-use crate::{Builder, Error, Failure, Record};
+use crate::{Builder, Error, Failure, Output, Record};
 
 /// Copies records to a topic on the engine's cluster, with their keys, headers and timestamps.
 /// A key goes to the partition that Java's producer would choose.
 pub struct Forwarder {
-    topic: String,
+    topic: Arc<str>,
     settings: Settings,
     producer: Producer,
 }
@@ -26,7 +25,7 @@ impl Forwarder {
                 reason: "is also a source, so records would loop".into(),
             });
         }
-        Ok(Self { producer: Producer::new(&settings)?, topic, settings })
+        Ok(Self { producer: Producer::new(&settings)?, topic: topic.into(), settings })
     }
 
     /// Checks that the topic exists. It blocks for a few seconds at most.
@@ -40,15 +39,8 @@ impl Forwarder {
     /// Succeeds when every in-sync replica has the copy. A record that the topic can never take is
     /// rejected, and any other trouble is an outage.
     pub async fn forward(&self, record: &Record) -> Result<(), Failure> {
-        let copy = || FutureRecord {
-            topic: &self.topic,
-            partition: None,
-            key: record.key(),
-            payload: record.value(),
-            timestamp: record.timestamp(),
-            headers: record.headers().next().map(|_| raw::owned_headers(record.headers())),
-        };
-        self.producer.send(copy).await.map_err(|error| match error {
+        let copy = Output::copy_of(record, self.topic.clone());
+        self.producer.send(&copy).await.map(drop).map_err(|error| match error {
             SendError::TooLarge | SendError::Invalid(_) => Failure::reject(error),
             SendError::Refused(_) | SendError::Unconfirmed => Failure::unavailable(error),
             SendError::Fatal(_) => Failure::fatal(error),

@@ -79,10 +79,11 @@ impl Handle {
         Ok(())
     }
 
-    /// Ends a [`pause`](Self::pause).
+    /// Ends a [`pause`](Self::pause), and tries a bad record that has stopped the partition again.
     pub fn resume(&self, topic: &str, partition: i32) -> Result<(), ControlError> {
         let (shared, id) = self.find(topic, partition)?;
         shared.set_hold(id, false);
+        shared.update(|scheduler, now| scheduler.unblock(id, now));
         Ok(())
     }
 

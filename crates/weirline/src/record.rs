@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::Deserialize;
+use weirline_core::Errand;
 
 use crate::chunk::{Chunk, ChunkWriter, Entry, decode_headers, encode_headers};
 use crate::{Failure, Position, Replay, Tenure};
@@ -81,6 +82,10 @@ impl Record {
         Some(&self.chunk.data[self.entry().value()?])
     }
 
+    pub(crate) fn key_bytes(&self) -> Option<Bytes> {
+        Some(self.chunk.data.slice(self.entry().key()?))
+    }
+
     /// Its value, as an owned handle on the same memory.
     pub fn value_bytes(&self) -> Option<Bytes> {
         Some(self.chunk.data.slice(self.entry().value()?))
@@ -106,7 +111,8 @@ impl Record {
         self.headers().filter(|header| header.name == name.as_ref()).last()?.value
     }
 
-    /// Which call this is for the record, from 1. It starts again after a restart or rebalance.
+    /// Which call this is for the record, from 1. A restart or rebalance forgets those since it was
+    /// last read from a topic.
     #[inline]
     pub fn attempt(&self) -> u32 {
         self.attempt
@@ -186,7 +192,18 @@ impl Record {
 
     /// Set if it is a dead letter that is being run again. It then has its original position.
     pub fn replay(&self) -> Option<&Replay> {
+        self.comeback()
+            .filter(|it| it.origin.retry.is_none() && it.origin.errand != Errand::Discard)
+    }
+
+    /// Set if it has come back after its offset was settled: as a replay, or from a retry topic.
+    pub fn comeback(&self) -> Option<&Replay> {
         self.chunk.replays.get(self.index as usize).map(|replay| &**replay)
+    }
+
+    /// Its offset in the topic that it was fetched from.
+    pub(crate) fn fetched_at(&self) -> i64 {
+        self.comeback().map_or(self.offset(), |comeback| comeback.carried_at)
     }
 
     /// A copy that keeps no other record in memory.

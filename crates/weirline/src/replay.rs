@@ -1,10 +1,13 @@
 //! A record that comes back through a private topic. This is a stored format: see
 //! `docs/formats.md`.
 
+use std::sync::Arc;
+
 use crossbeam::atomic::AtomicCell;
 use serde::{Deserialize, Serialize};
+use weirline_core::{Errand, HoldReason};
 
-use crate::Header;
+use crate::{Header, Output};
 
 const FORMAT_VERSION: u32 = 1;
 /// It follows the record's own headers.
@@ -21,6 +24,33 @@ pub(crate) struct Origin {
     pub(crate) topic_id: u32,
     pub(crate) round: u32,
     pub(crate) forced: bool,
+    #[serde(default)]
+    pub(crate) errand: Errand,
+    /// Set in the holds topic.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) held: Option<Holding>,
+    /// Set in a retry topic, where the round is 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) retry: Option<Postponement>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub(crate) struct Holding {
+    pub(crate) reason: HoldReason,
+    /// There a null value would end the hold, so an empty one stands for it.
+    pub(crate) is_tombstone: bool,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub(crate) struct Postponement {
+    /// The number of its retry topic, from 1.
+    pub(crate) stage: usize,
+    /// In milliseconds since 1970.
+    pub(crate) due_at: i64,
+    /// Calls that it has been part of.
+    pub(crate) attempts: u32,
+    /// One of those was cut off.
+    pub(crate) outcome_unknown: bool,
 }
 
 #[derive(Deserialize)]
@@ -48,14 +78,17 @@ impl Origin {
             topic_id,
             round,
             forced: false,
+            errand: Errand::Replay,
+            held: None,
+            retry: None,
         }
     }
 
-    /// The headers of the copy of `record` that travels.
-    pub(crate) fn added_to(&self, record: &crate::Record) -> rdkafka::message::OwnedHeaders {
+    /// The copy of `record` that travels, in the same partition of `topic`.
+    pub(crate) fn carry(&self, record: &crate::Record, topic: impl Into<Arc<str>>) -> Output {
         let json = serde_json::to_vec(self).expect("it is plain data");
-        let own = Header { name: HEADER, value: Some(&json) };
-        crate::kafka::raw::owned_headers(record.headers().chain([own]))
+        let copy = Output::copy_of(record, topic).header(HEADER, json);
+        Output { partition: Some(record.partition()), timestamp: None, ..copy }
     }
 
     /// Takes the origin off the end of a private record's headers.
@@ -78,28 +111,32 @@ pub enum ReplayOutcome {
     Superseded,
 }
 
-/// What [`Record::replay`](crate::Record::replay) knows of a dead letter that is run again.
+/// What is known of a record that has come back, as a [replay](crate::Record::replay) or from a
+/// retry topic.
 #[derive(Debug)]
 pub struct Replay {
     pub(crate) origin: Origin,
     /// Its offset in the private topic.
     pub(crate) carried_at: i64,
+    /// No later record of its key can have run.
+    is_in_order: bool,
     outcome: AtomicCell<ReplayOutcome>,
 }
 
 impl Replay {
-    pub(crate) fn new(origin: Origin, carried_at: i64) -> Self {
-        Self { origin, carried_at, outcome: ReplayOutcome::Applied.into() }
+    pub(crate) fn new(origin: Origin, carried_at: i64, is_in_order: bool) -> Self {
+        Self { origin, carried_at, is_in_order, outcome: ReplayOutcome::Applied.into() }
     }
 
-    /// Which replay of the record this is, from 1.
+    /// Which replay of the record this is, from 1. It is 0 for one from a retry topic.
     pub fn round(&self) -> u32 {
         self.origin.round
     }
 
-    /// Whether it is to be applied even if that overwrites what a later record wrote.
+    /// Whether it may overwrite what its key has written: a reviewer has forced it, or its key was
+    /// held, so that no later record has run.
     pub fn is_forced(&self) -> bool {
-        self.origin.forced
+        self.origin.forced || self.is_in_order
     }
 
     /// The [id](crate::Client::topic_id) that the topic had when it held the record.

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::replay::read_versioned;
-use crate::{Failure, Record, ReplayOutcome};
+use crate::{Failure, Output, Record, Replay, ReplayOutcome};
 
 /// What happened to a dead letter.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
@@ -69,23 +69,24 @@ struct Announcement {
     records: Vec<(String, u32)>,
 }
 
-pub(crate) const HEADER: &[u8] = b"x-weirline-review";
+const HEADER: &[u8] = b"x-weirline-review";
 /// Keeps an announcement under the 64 KiB that every topic of Weirline's has room for.
 const RECORD_BYTES: usize = 48 << 10;
 
-/// The header and the value of each record that tells of `events`.
-pub(crate) fn announcements(events: &[ReviewEvent]) -> Vec<(Vec<u8>, Option<&[u8]>)> {
+/// The records that tell of `events`.
+pub(crate) fn announcements(topic: &str, events: &[ReviewEvent]) -> Vec<Output> {
     let parts = events.chunk_by(ReviewEvent::is_alike).flat_map(|alike| {
         let longest = alike.iter().map(|event| event.record.len()).max().unwrap_or(0);
         alike.chunks(RECORD_BYTES / (longest + 16))
     });
     parts
         .map(|part| {
-            let ReviewEvent { action, at, who, why, class, forced, .. } = part[0].clone();
+            let ReviewEvent { action, at, who, why, class, forced, value, .. } = part[0].clone();
             let records = part.iter().map(|event| (event.record.clone(), event.round)).collect();
             let announcement =
                 Announcement { version: 1, action, at, who, why, class, forced, records };
-            (serde_json::to_vec(&announcement).expect("it is plain data"), part[0].value.as_deref())
+            let json = serde_json::to_vec(&announcement).expect("it is plain data");
+            Output { value: value.map(Into::into), ..Output::to(topic).header(HEADER, json) }
         })
         .collect()
 }
@@ -104,10 +105,10 @@ impl ReviewEvent {
             && self.action != ReviewAction::Edited
     }
 
-    /// The receipt for a replay that has succeeded.
-    pub(crate) fn receipt(record: &Record, at: i64) -> Option<Self> {
-        let replay = record.replay()?;
-        let (action, why) = match replay.outcome() {
+    /// The receipt for a dead letter that has run. One that is no replay was read again while held.
+    pub(crate) fn receipt(record: &Record, at: i64) -> Self {
+        let replay = record.replay();
+        let (action, why) = match replay.map_or(ReplayOutcome::Applied, Replay::outcome) {
             ReplayOutcome::Applied => (ReviewAction::Resolved, None),
             ReplayOutcome::AlreadyApplied => {
                 (ReviewAction::Resolved, Some("the sink had it already"))
@@ -117,10 +118,8 @@ impl ReviewEvent {
                 (ReviewAction::Superseded, Some("the sink kept its own row"))
             }
         };
-        Some(Self {
-            why: why.map(String::from),
-            ..Self::new(record.id(), action, replay.round(), at)
-        })
+        let round = replay.map_or(0, Replay::round);
+        Self { why: why.map(String::from), ..Self::new(record.id(), action, round, at) }
     }
 
     /// The events in a record of the review topic. They were all made in one step.
@@ -166,6 +165,6 @@ mod tests {
             (&*events[0].record, events[0].action, events[0].round),
             ("t:0:7:9", ReviewAction::Edited, 2)
         );
-        assert_eq!(announcements(&events), [(json.into(), Some(&b"{}"[..]))]);
+        assert_eq!(announcements("r", &events), [Output::to("r").header(HEADER, json).value("{}")]);
     }
 }

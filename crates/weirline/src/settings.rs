@@ -5,13 +5,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
-use weirline_core::{DeadLetterPolicy, Policy};
+use weirline_core::{DeadLetterPolicy, Ordering, Policy};
 
+use crate::engine::stage::Refusals;
 use crate::kafka::properties;
 use crate::tenure::{ReadBookmarks, ReadLedger};
 use crate::{Problem, ResumeFrom, Screen};
 
 const MOST_CONCURRENCY: usize = 1_000_000;
+const MOST_DELAYS: usize = 16;
+const LEAST_RATE: f64 = 0.01;
 const LEAST_MEMORY: usize = 64 << 10;
 /// Longer durations are cut to this, which keeps clock arithmetic from overflowing.
 pub(crate) const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
@@ -78,10 +81,14 @@ pub(crate) struct Settings {
     pub(crate) stall_after: Duration,
     pub(crate) commit_interval: Duration,
     pub(crate) shutdown_timeout: Duration,
+    pub(crate) topic_delays: Vec<Duration>,
     pub(crate) dead_letter_topic: String,
     pub(crate) payload: Payload,
     pub(crate) handler_version: Option<String>,
     pub(crate) owner: Option<String>,
+    pub(crate) transacts: bool,
+    /// Shared by the handler and the committer.
+    pub(crate) refusals: Arc<Refusals>,
     pub(crate) until_caught_up: bool,
     pub(crate) screen: Option<Arc<dyn Screen>>,
     pub(crate) quarantine_topic: Option<String>,
@@ -107,9 +114,12 @@ impl Settings {
             stall_after: Duration::from_secs(60),
             commit_interval: Duration::from_millis(500),
             shutdown_timeout: Duration::from_secs(20),
+            topic_delays: Vec::new(),
             payload: Payload::default(),
             handler_version: None,
             owner: None,
+            transacts: false,
+            refusals: Arc::default(),
             until_caught_up: false,
             screen: None,
             quarantine_topic: None,
@@ -137,14 +147,29 @@ impl Settings {
         own_topic(&format!("{}.{source}", self.group), "replay")
     }
 
+    pub(crate) fn holds_keys(&self) -> bool {
+        self.policy.dead_letter == DeadLetterPolicy::HoldKey
+    }
+
+    /// Where the dead letters that hold keys of `source` are kept track of.
+    pub(crate) fn holds_topic(&self, source: &str) -> String {
+        own_topic(&format!("{}.{source}", self.group), "holds")
+    }
+
     /// Where the outcomes of replays, and the actions of reviewers, go.
     pub(crate) fn review_topic(&self) -> String {
         own_topic(&self.group, "review")
     }
 
-    /// The topics whose partitions are read beside those of `source`.
-    pub(crate) fn private_topics(&self, source: &str) -> Vec<String> {
-        Vec::from_iter(self.uses_dead_letters().then(|| self.replay_topic(source)))
+    /// Where records of `source` wait for the delay with this number, from 1.
+    pub(crate) fn retry_topic(&self, source: &str, stage: usize) -> String {
+        own_topic(&format!("{}.{source}", self.group), &format!("retry-{stage}"))
+    }
+
+    /// The topics whose partitions are read beside those of `source`, with so many retry topics.
+    pub(crate) fn private_topics(&self, source: &str, stages: usize) -> Vec<String> {
+        let retries = (1..=stages).map(|stage| self.retry_topic(source, stage));
+        retries.chain([self.replay_topic(source)]).filter(|_| self.uses_dead_letters()).collect()
     }
 
     pub(crate) fn problems(&self) -> Vec<Problem> {
@@ -174,6 +199,40 @@ impl Settings {
             "processing.concurrency",
             &format!("must be from 1 to {MOST_CONCURRENCY}"),
         );
+        let is_a_rate = |rate: f64| (LEAST_RATE..f64::INFINITY).contains(&rate);
+        require(
+            policy.rate_limit.is_none_or(is_a_rate),
+            "processing.rate_limit",
+            "must be at least 0.01",
+        );
+        require(
+            self.topic_delays.is_empty() || policy.dead_letter == DeadLetterPolicy::Continue,
+            "retry.topic_delays",
+            "retry topics let later records pass a failing one, which this dead-letter policy forbids",
+        );
+        let delays = "retry.topic_delays";
+        require(
+            self.topic_delays.len() <= MOST_DELAYS,
+            delays,
+            &format!("at most {MOST_DELAYS} are allowed"),
+        );
+        let conflicts = [
+            (
+                policy.ordering != Ordering::Key,
+                "a key is held in its lane, which needs ordering = \"key\"",
+            ),
+            (
+                self.payload == Payload::Reference,
+                "held records are copied to a topic, which payload = \"reference\" forbids",
+            ),
+            (
+                self.transacts,
+                "a hold must be stored before its key's next record is looked at, which a transaction puts off",
+            ),
+        ];
+        for (conflicts, why) in conflicts {
+            require(!(conflicts && self.holds_keys()), "dead_letter.policy", why);
+        }
         require(self.memory >= LEAST_MEMORY, "processing.memory", "must be at least 64KiB");
         require(policy.batch_records > 0, "batch.max_records", "must be at least 1");
         require(policy.retry.attempts > 0, "retry.attempts", "must be at least 1");

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::Serialize;
 use weirline_core::{PartitionReport, Time};
 
+use crate::Payload;
 use crate::engine::assignment::Assignment;
 use crate::engine::shared::Shared;
 
@@ -21,7 +22,7 @@ pub enum State {
     Flowing,
     /// Fetching is paused until the sink has made room.
     Backpressure,
-    /// An operator holds it.
+    /// An operator holds it, or a bad record has stopped it.
     Paused,
     /// It has had work, and no progress, for `stall_after`.
     Stalled,
@@ -47,6 +48,8 @@ pub struct Status {
     pub applied: u64,
     /// Dead letters that the broker confirmed.
     pub dead_lettered: u64,
+    /// Hand-overs to a retry topic that the broker confirmed.
+    pub postponed: u64,
     /// Records passed over by a rule.
     pub skipped: u64,
     /// Calls that failed, for any reason.
@@ -59,6 +62,8 @@ pub struct Status {
     pub catch_up_seconds: Option<f64>,
     /// Calls in flight.
     pub in_flight: usize,
+    /// How many there may be, which changes if it is found automatically.
+    pub concurrency: usize,
     /// Bytes of records that the engine holds, without the client's prefetch.
     pub memory_bytes: usize,
     /// How long calls have taken.
@@ -109,6 +114,24 @@ pub struct PartitionStatus {
     pub in_flight: usize,
     /// Records waiting for their next attempt.
     pub retrying: usize,
+    /// Keys whose records follow a dead letter.
+    pub held_keys: usize,
+    /// The dead letters of those keys.
+    pub held_records: usize,
+    /// The key with the most records waiting their turn, if there are 64 or more.
+    pub hot_key: Option<HotKey>,
+}
+
+/// A key whose records arrive faster than they can be run one after another.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct HotKey {
+    /// Its first 100 bytes, escaped. It is left out if dead letters are references.
+    pub key: Option<String>,
+    /// The offset of its oldest record in hand.
+    pub offset: i64,
+    /// Its records that wait in memory.
+    pub waiting: usize,
 }
 
 /// The record that holds a partition's commit back.
@@ -129,8 +152,19 @@ impl Status {
         let pool = shared.pool.lock();
         let now = shared.now();
         let report = |assignment: &Assignment| pool.scheduler.report(assignment.id, now);
+        let hot_key = |assignment: &Assignment| {
+            let (record, waiting) = pool.scheduler.hot_key(assignment.id)?;
+            let key = record.key().filter(|_| shared.settings.payload == Payload::Copy);
+            let key = key.map(|key| key[..key.len().min(100)].escape_ascii().to_string());
+            Some(HotKey { key, offset: record.offset(), waiting })
+        };
         let mut partitions: Vec<_> = (assignments.iter())
-            .filter_map(|a| Some(PartitionStatus::of(shared, a, report(a)?, now)))
+            .filter_map(|a| {
+                Some(PartitionStatus {
+                    hot_key: hot_key(a),
+                    ..PartitionStatus::of(shared, a, report(a)?, now)
+                })
+            })
             .collect();
         partitions.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
         let skipped_by_sink = shared.skipped_by_sink.load(Relaxed);
@@ -141,6 +175,8 @@ impl Status {
             state: partitions.iter().map(|partition| partition.state).max().unwrap_or_default(),
             applied: totals.applied.saturating_sub(skipped_by_sink),
             dead_lettered: totals.dead_lettered,
+            postponed: totals.postponed,
+            concurrency: pool.scheduler.concurrency(),
             skipped: totals.skipped + skipped_by_sink,
             failed_calls: totals.failed_calls,
             rebalances: shared.rebalances.load(Relaxed),
@@ -165,6 +201,12 @@ impl PartitionStatus {
         let offsets = *assignment.offsets.lock();
         let paused = assignment.paused_in_client.load(Relaxed);
         let end = offsets.end.max(report.position + report.unsettled as i64);
+        // What is not due yet is not late.
+        let end = if assignment.awaits_delay.load(Relaxed) {
+            report.position + report.unsettled as i64
+        } else {
+            end
+        };
         let lag = (end - offsets.committed).max(0) as u64;
         // Lag alone counts as work, so a partition that cannot be fetched or committed stalls too.
         let has_work = report.unsettled > 0 || lag > 0;
@@ -194,6 +236,9 @@ impl PartitionStatus {
             dead_lettered: report.dead_lettered,
             in_flight: report.running,
             retrying: report.backing_off,
+            held_keys: report.held_keys,
+            held_records: report.held_records,
+            hot_key: None,
         }
     }
 }

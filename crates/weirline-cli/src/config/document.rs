@@ -201,11 +201,4 @@ impl<'a> Section<'a> {
             self.complain(key, &format!("this {NOT_BUILT}; remove it"));
         }
     }
-
-    pub(super) fn value_not_built(&self, key: &str, values: &[&str]) {
-        let value = self.value(key, false).and_then(|value| scalar(value.get_ref()).ok());
-        if let Some(value) = value.filter(|value| values.contains(&value.as_str())) {
-            self.complain(key, &format!("\"{value}\" {NOT_BUILT}"));
-        }
-    }
 }

@@ -20,7 +20,7 @@ use self::document::{Document, Section};
 pub(crate) use self::recovery::{DEFAULT_LISTEN, RecoveryConfig};
 use self::report::Mistake;
 pub(crate) use self::values::parse_duration;
-use self::values::{bytes, choice, duration, number, text, texts};
+use self::values::{bytes, choice, duration, durations, number, number_or_auto, rate, text, texts};
 use crate::exit::Exit;
 use crate::sink::Sink;
 
@@ -112,10 +112,13 @@ fn engine(root: &Section<'_>, sink: Option<&Sink>) -> Builder {
     engine = source.apply(engine, "on_gap", choice, Builder::on_gap);
 
     let processing = root.section("processing");
-    processing.not_built("rate_limit");
-    processing.value_not_built("concurrency", &["auto"]);
     engine = processing.apply(engine, "ordering", choice, Builder::ordering);
-    engine = processing.apply(engine, "concurrency", number, Builder::concurrency);
+    engine = match processing.get("concurrency", number_or_auto) {
+        Some(Some(calls)) => engine.concurrency(calls),
+        Some(None) => engine.auto_concurrency(sink.map_or(1, Sink::most_concurrency)),
+        None => engine,
+    };
+    engine = processing.apply(engine, "rate_limit", rate, Builder::rate_limit);
     engine = processing.apply(engine, "timeout", duration, Builder::timeout);
     engine = processing.apply(engine, "memory", bytes, Builder::memory);
     engine = processing.apply(engine, "stall_after", duration, Builder::stall_after);
@@ -127,7 +130,11 @@ fn engine(root: &Section<'_>, sink: Option<&Sink>) -> Builder {
     engine = batch.apply(engine, "max_wait", duration, Builder::batch_max_wait);
 
     let retry = root.section("retry");
-    retry.not_built("topic_delays");
+    engine = retry.apply(engine, "topic_delays", durations, Builder::retry_topic_delays);
+    if let Some(Err(why)) = sink.and_then(Sink::sql_options).map(|options| options.permits(&engine))
+    {
+        retry.complain("topic_delays", &why.to_string());
+    }
     engine = retry.apply(engine, "attempts", number, Builder::retry_attempts);
     engine = retry.apply(engine, "deadline", duration, Builder::retry_deadline);
     engine = retry.apply(engine, "backoff", duration, Builder::retry_backoff);
@@ -136,7 +143,6 @@ fn engine(root: &Section<'_>, sink: Option<&Sink>) -> Builder {
     engine =
         root.section("validate").apply(engine, "quarantine_topic", text, Builder::quarantine_topic);
     let dead_letter = root.section("dead_letter");
-    dead_letter.value_not_built("policy", &["hold_key", "pause_partition"]);
     engine = dead_letter.apply(engine, "topic", text, Builder::dead_letter_topic);
     engine = dead_letter.apply(engine, "policy", choice, Builder::dead_letter_policy);
     engine = dead_letter.apply(engine, "burst", number, Builder::dead_letter_burst);

@@ -4,19 +4,13 @@ use std::path::Path;
 
 use weirline::Payload;
 use weirline_sinks::{
-    Body, HttpError, HttpOptions, HttpSink, KafkaSink, PostgresSink, SqlOptions, SqliteSink,
-    StdoutSink,
+    Body, Delivery, HttpError, HttpOptions, HttpSink, KafkaSink, PostgresSink, SqlOptions,
+    SqliteSink, StdoutSink,
 };
 
 use super::document::Section;
 use super::values::{choice, duration, number, statuses, text};
 use crate::sink::Sink;
-
-#[derive(serde::Deserialize, PartialEq)]
-#[serde(rename_all = "snake_case")]
-enum KafkaDelivery {
-    AtLeastOnce,
-}
 
 pub(super) fn read(root: &Section<'_>, folder: &Path) -> Option<Sink> {
     let sinks = root.section("sink");
@@ -49,9 +43,11 @@ pub(super) fn read(root: &Section<'_>, folder: &Path) -> Option<Sink> {
                 Sink::Sqlite(SqliteSink::new(folder.join(path?), options).into())
             }
             "kafka" => {
-                section.value_not_built("delivery", &["exactly_once"]);
-                section.get::<KafkaDelivery>("delivery", choice);
-                Sink::Kafka(KafkaSink::new(section.require("topic", text, r#""clean""#)?))
+                let delivery = section.get("delivery", choice).unwrap_or(Delivery::AtLeastOnce);
+                Sink::Kafka(
+                    KafkaSink::new(section.require("topic", text, r#""clean""#)?)
+                        .delivery(delivery),
+                )
             }
             _ => {
                 Sink::Stdout(StdoutSink::new(section.get("body", choice).unwrap_or(Body::Envelope)))

@@ -100,6 +100,25 @@ pub(super) fn number<T: TryFrom<u64>>(value: &DeValue<'_>) -> Result<T, String> 
     number.try_into().map_err(|_| "the number is too large".into())
 }
 
+/// Nothing stands for `"auto"`.
+pub(super) fn number_or_auto(value: &DeValue<'_>) -> Result<Option<usize>, String> {
+    match scalar(value)?.trim() {
+        "auto" => Ok(None),
+        _ => number(value).map(Some).map_err(|why| format!("{why}, or \"auto\"")),
+    }
+}
+
+pub(super) fn rate(value: &DeValue<'_>) -> Result<f64, String> {
+    scalar(value)?
+        .trim()
+        .parse()
+        .map_err(|_| "expected records a second, such as 500 or 0.5".into())
+}
+
+pub(super) fn durations(value: &DeValue<'_>) -> Result<Vec<Duration>, String> {
+    list(value, duration)
+}
+
 pub(super) fn statuses(value: &DeValue<'_>) -> Result<Vec<u16>, String> {
     list(value, |value| {
         let status = number(value).ok().filter(|status| (300..600).contains(status));

@@ -22,6 +22,8 @@ pub(crate) enum Command {
     List(view::List),
     /// Group dead letters by error and partner, as `list --summary` does
     Summary(view::List),
+    /// List the keys that the hold_key policy holds, and what waits behind each
+    Holds(view::Held),
     /// Show one dead letter, with its history
     Show(view::Show),
     /// Correct the value that a replay sends; the original is kept
@@ -142,6 +144,7 @@ pub(crate) fn review(path: &Path, command: Command) -> Result<(), Exit> {
     let outcome = match command {
         Command::List(list) if !list.summary => view::list(&recovery, &list),
         Command::List(list) | Command::Summary(list) => view::summary(&recovery, &list),
+        Command::Holds(options) => view::holds(&recovery, &options),
         Command::Show(show) => view::show(&recovery, &show),
         Command::Edit(options) => edit::correct(&recovery, &options),
         Command::Replay(options) => replay::replay(&recovery, &options, &progress),

@@ -1,16 +1,17 @@
-//! `weirline dlq list`, `summary` and `show`
+//! `weirline dlq list`, `summary`, `holds` and `show`
 
 use std::io::Write;
 
 use indicatif::HumanCount;
 use jiff::Timestamp;
-use weirline_recovery::{Group, Letter, Recovery, State, Step};
+use weirline_recovery::{Group, Hold, Letter, Recovery, State, Step, Waiter};
 
 use super::Which;
 use crate::exit::Exit;
 use crate::terminal::{self, printable};
 
 const MESSAGE_WIDTH: usize = 70;
+const SHOWN_BEHIND: usize = 5;
 
 #[derive(clap::Args)]
 pub(crate) struct List {
@@ -25,6 +26,16 @@ pub(crate) struct List {
     json: bool,
     #[command(flatten)]
     which: Which,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Held {
+    /// List no more than this many keys, those with the most waiting first
+    #[arg(long, value_name = "N", default_value_t = 50)]
+    limit: usize,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
 }
 
 #[derive(clap::Args)]
@@ -141,6 +152,37 @@ pub(super) fn summary(recovery: &Recovery, options: &List) -> Result<(), Exit> {
         "{text}\n\nIn all: {}",
         Vec::from_iter(summary.states.iter().map(count)).join(", ")
     ))?;
+    note_if_stale(recovery)
+}
+
+pub(super) fn holds(recovery: &Recovery, options: &Held) -> Result<(), Exit> {
+    let found = recovery.holds(options.limit)?;
+    let name =
+        |it: &Waiter| it.id.map_or_else(|| format!("(offset {})", it.offset), |id| id.to_string());
+    let row = |Hold { topic, partition, key, first, waiting, behind, .. }: &Hold| {
+        let more = (*waiting > SHOWN_BEHIND).then(|| "...".into());
+        [
+            shortened(key),
+            format!("{topic}[{partition}]"),
+            name(first),
+            first.state.map(|state| state.to_string()).unwrap_or_default(),
+            first.error_class.clone().unwrap_or_default(),
+            first.failed_at.map(age).unwrap_or_default(),
+            HumanCount(*waiting as u64).to_string(),
+            Vec::from_iter(behind.iter().take(SHOWN_BEHIND).map(name).chain(more)).join(","),
+        ]
+    };
+    if options.json {
+        terminal::print_json(&found)?;
+    } else if found.keys == 0 {
+        eprintln!("No key is held.");
+    } else {
+        let header =
+            ["key", "partition", ">waits for", "state", "class", ">age", ">waiting", "behind it"];
+        let [keys, waiting] = [found.keys, found.waiting].map(|count| HumanCount(count as u64));
+        let table = terminal::table(header, found.holds.iter().map(row));
+        terminal::print(&format!("{table}\n\nHeld keys: {keys}, with {waiting} waiting"))?;
+    }
     note_if_stale(recovery)
 }
 

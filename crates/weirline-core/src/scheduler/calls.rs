@@ -2,10 +2,11 @@
 
 use std::hint::black_box;
 
-use super::{Effect, PartitionId, Scheduler};
+use super::{Assigned, Effect, PartitionId, Scheduler};
 use crate::evidence::Mark;
+use crate::pace::Pace;
 use crate::partition::{Slots, Source};
-use crate::{Chunk, Fault, Time};
+use crate::{Cause, Chunk, FailureKind, Fault, Time};
 
 /// One call to the handler. It must be finished exactly once; a second answer is dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +31,7 @@ pub(super) struct Call {
     pub(super) started_at: Time,
     cut_off: bool,
     pub(super) is_retry: bool,
+    has_held_key: bool,
 }
 
 /// The running calls. Places are reused, so that a call allocates nothing.
@@ -69,7 +71,12 @@ impl Calls {
 impl<C: Chunk> Scheduler<C> {
     /// Whether [`Self::start_call`] is worth trying.
     pub fn has_work(&self, now: Time) -> bool {
-        now < self.member_until && self.turns.has_next()
+        self.may_start_calls(now) && self.turns.has_next()
+    }
+
+    #[inline]
+    fn may_start_calls(&self, now: Time) -> bool {
+        now < self.member_until && self.pace.as_ref().is_none_or(|pace| now >= pace.until)
     }
 
     /// Starts a call, and appends its records, all of one partition and in offset order.
@@ -78,7 +85,7 @@ impl<C: Chunk> Scheduler<C> {
         now: Time,
         records: &mut impl Extend<C::Record>,
     ) -> Option<CallId> {
-        if now >= self.member_until {
+        if !self.may_start_calls(now) {
             return None;
         }
         loop {
@@ -109,22 +116,34 @@ impl<C: Chunk> Scheduler<C> {
         // Records that keep failing prove nothing as probes, and may not fill every slot.
         let retries_yield = partition.retries_yield_until.is_some();
         partition.retries_yield_until.take_if(|until| *until <= now);
-        let sources =
-            if is_probe || retries_yield || self.calls.retries > self.policy.concurrency / 2 {
-                [Source::Ready, Source::Unopened, Source::Retries]
-            } else {
-                [Source::Retries, Source::Ready, Source::Unopened]
-            };
+        let sources = if is_probe || retries_yield || self.calls.retries > self.turns.limit() / 2 {
+            [Source::Ready, Source::Unopened, Source::Retries]
+        } else {
+            [Source::Retries, Source::Ready, Source::Unopened]
+        };
         let place = self.calls.free_place();
         let call = &mut self.calls.places[place];
         call.mark = self.judge.call_starts();
-        partition.records.fill(place as u32, sources, self.policy.batch_records, &mut call.slots);
+        let largest = self.pace.as_ref().map_or(usize::MAX, Pace::largest_batch);
+        let limit = self.policy.batch_records.min(largest);
+        partition.records.fill(place as u32, sources, limit, &mut call.slots);
+        let Assigned { records: own, holds, .. } = &*partition;
+        let meets_hold =
+            holds.keys() > 0 && call.slots.iter().any(|&slot| holds.has(own.window[slot].lane));
+        call.has_held_key = false;
+        if meets_hold || own.host.is_some() {
+            let mut slots = std::mem::take(&mut call.slots);
+            self.calls.places[place].has_held_key = self.divert(index, &mut slots);
+            self.calls.places[place].slots = slots;
+        }
+        let (partition, call) = (&mut self.partitions[index], &mut self.calls.places[place]);
         let window = &partition.records.window;
         call.is_retry = window[*call.slots.first()?].case.is_some();
         (call.partition, call.started_at) = (partition.id, now);
         call.cut_off = false;
         records.extend(call.slots.iter().map(|&slot| window.record(slot, window[slot].attempts)));
 
+        self.pace.iter_mut().for_each(|pace| pace.charge(call.slots.len(), now));
         self.calls.free.pop();
         self.calls.retries += usize::from(call.is_retry);
         self.turns.call_started(&mut partition.seat);
@@ -146,6 +165,11 @@ impl<C: Chunk> Scheduler<C> {
         heads.for_each(|(records, slot)| _ = black_box(records.is_head(slot)));
     }
 
+    /// The assignment that a running call belongs to.
+    pub fn owner_of(&self, call: CallId) -> PartitionId {
+        self.calls.places[call.index].partition
+    }
+
     /// Ends a call. A success gives how many of its records were skipped rather than applied. A
     /// batch that failed is taken to have applied none.
     pub fn finish_call(&mut self, id: CallId, outcome: Result<usize, Box<Fault>>, now: Time) {
@@ -155,6 +179,9 @@ impl<C: Chunk> Scheduler<C> {
         }
         self.calls.retries -= usize::from(call.is_retry);
         let owner = call.partition;
+        if self.pace.is_some() || self.tuner.is_some() {
+            self.regulate(id.index, &outcome, now);
+        }
         let partition = self.partitions.get_mut(owner.index).filter(|found| found.id == owner);
         let still_assigned = partition.is_some();
         self.turns.call_ended(partition.map(|partition| &mut partition.seat));
@@ -172,11 +199,34 @@ impl<C: Chunk> Scheduler<C> {
         self.calls.free.push(id.index);
     }
 
+    /// Tells the rate limit and the search for the sink's limit how a call has ended.
+    fn regulate(&mut self, place: usize, outcome: &Result<usize, Box<Fault>>, now: Time) {
+        let (call, running) = (&self.calls.places[place], self.turns.running());
+        let unsent = match outcome {
+            Ok(skipped) => *skipped,
+            Err(fault) if fault.cause == Cause::Screened => call.slots.len(),
+            Err(_) => 0,
+        };
+        self.pace.iter_mut().for_each(|pace| pace.refund(unsent));
+        let Some(tuner) = self.tuner.as_mut().filter(|_| unsent < call.slots.len()) else { return };
+        match outcome {
+            Ok(_) => tuner.succeeded(call.started_at, running, now),
+            Err(fault)
+                if fault.kind == FailureKind::Unavailable || fault.cause == Cause::Timeout =>
+            {
+                tuner.overloaded(running - 1, now);
+            }
+            Err(_) => {}
+        }
+        self.turns.set_limit(tuner.limit);
+    }
+
     fn call_succeeded(&mut self, place: usize, skipped: usize, now: Time) {
         let call = &self.calls.places[place];
-        let partition = &mut self.partitions[call.partition.index];
-        if partition.records.host.is_some() {
-            self.effects.push(partition.await_receipts(&call.slots));
+        let index = call.partition.index;
+        let partition = &mut self.partitions[index];
+        if partition.records.host.is_some() || call.has_held_key {
+            self.await_receipts(index, call.slots.clone());
         } else {
             for some in call.slots.chunks(64) {
                 // As in `warm`: a batch's lanes have left the cache while it ran.
@@ -187,6 +237,7 @@ impl<C: Chunk> Scheduler<C> {
             }
             partition.records.shrink(self.spare_slots);
         }
+        let (partition, call) = (&mut self.partitions[index], &self.calls.places[place]);
         let applied = (call.slots.len() - skipped) as u64;
         partition.applied += applied;
         partition.progress_at = now;

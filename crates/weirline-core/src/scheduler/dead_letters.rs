@@ -5,14 +5,14 @@ use std::sync::Arc;
 use super::{Effect, PartitionId, Scheduler};
 use crate::partition::State;
 use crate::window::Slot;
-use crate::{Cause, Chunk, DeadLetterPolicy, Time};
+use crate::{Cause, Chunk, DeadLetterPolicy, FailureKind, HoldReason, Time};
 
 /// Names a record whose dead letter is on its way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket {
     /// The assignment that the record belongs to.
     pub partition: PartitionId,
-    slot: Slot,
+    pub(super) slot: Slot,
     offset: i64,
 }
 
@@ -29,6 +29,10 @@ pub struct Casualty<R> {
     pub outcome_unknown: bool,
     /// It failed validation.
     pub is_invalid: bool,
+    /// It has only run out of retries, so it may yet succeed later.
+    pub is_exhausted: bool,
+    /// Set if it is to hold its key.
+    pub hold: Option<HoldReason>,
 }
 
 /// Why a record cannot be evicted.
@@ -48,15 +52,27 @@ pub enum EvictError {
 impl<C: Chunk> Scheduler<C> {
     /// Settles a record whose dead letter the broker has acknowledged.
     pub fn dead_letter_confirmed(&mut self, ticket: Ticket, now: Time) {
-        if self.is_in(ticket, State::Publishing) {
+        if self.settle_published(ticket, now) {
             self.totals.dead_lettered += 1;
+            self.partitions[ticket.partition.index].dead_lettered += 1;
+        }
+    }
+
+    /// Settles a record that the broker has acknowledged in a retry topic instead.
+    pub fn retry_confirmed(&mut self, ticket: Ticket, now: Time) {
+        self.totals.postponed += u64::from(self.settle_published(ticket, now));
+    }
+
+    fn settle_published(&mut self, ticket: Ticket, now: Time) -> bool {
+        let is_awaited = self.is_in(ticket, State::Publishing);
+        if is_awaited {
             self.change(ticket.partition, now, |partition| {
                 partition.publishing -= 1;
-                partition.dead_lettered += 1;
                 partition.progress_at = now;
                 partition.records.settle(ticket.slot);
             });
         }
+        is_awaited
     }
 
     /// Permits `count` more dead letters, beyond what successes have paid for.
@@ -85,7 +101,9 @@ impl<C: Chunk> Scheduler<C> {
         let records = &self.assigned(id).ok_or(EvictError::NotInHand)?.records;
         let slot = records.window.slots().find(|&slot| records.window.offset(slot) == offset);
         let slot = slot.ok_or(EvictError::NotInHand)?;
-        if !records.is_head(slot) || records.window[slot].state == State::Queued {
+        if matches!(records.window[slot].state, State::Queued | State::Aside)
+            || !records.is_head(slot)
+        {
             return Err(EvictError::Queued);
         }
         match records.window[slot].state {
@@ -110,14 +128,18 @@ impl<C: Chunk> Scheduler<C> {
         let partition = &mut self.partitions[index];
         match self.policy.dead_letter {
             // A guest's record has been paid for once.
-            DeadLetterPolicy::Continue if partition.records.host.is_some() => {
+            _ if partition.records.host.is_some() => {
                 self.publish(ticket, self.casualty(index, slot));
             }
-            DeadLetterPolicy::Continue => {
+            DeadLetterPolicy::Continue | DeadLetterPolicy::HoldKey => {
                 partition.records.window[slot].state = State::Parked;
                 partition.parked += 1;
                 self.parked.push_back(ticket);
                 self.publish_parked();
+            }
+            DeadLetterPolicy::PausePartition => {
+                partition.records.block_at(slot);
+                self.effects.push(Effect::Blocked(self.casualty(index, slot)));
             }
             DeadLetterPolicy::Stop => {
                 partition.records.window[slot].state = State::Halted;
@@ -150,12 +172,12 @@ impl<C: Chunk> Scheduler<C> {
     pub(super) fn publish_evicted(&mut self, index: usize, slot: Slot) {
         self.partitions[index].records.withdraw(slot);
         let mut casualty = self.casualty(index, slot);
-        casualty.class = "Evicted".into();
+        (casualty.class, casualty.is_exhausted) = ("Evicted".into(), false);
         casualty.message = format!("evicted by an operator; {}", casualty.message).into();
         self.publish(self.ticket(index, slot), casualty);
     }
 
-    fn publish(&mut self, ticket: Ticket, casualty: Casualty<C::Record>) {
+    pub(super) fn publish(&mut self, ticket: Ticket, casualty: Casualty<C::Record>) {
         let partition = &mut self.partitions[ticket.partition.index];
         partition.records.window[ticket.slot].state = State::Publishing;
         partition.publishing += 1;
@@ -165,21 +187,25 @@ impl<C: Chunk> Scheduler<C> {
     pub(super) fn casualty(&self, index: usize, slot: Slot) -> Casualty<C::Record> {
         let window = &self.partitions[index].records.window;
         let case = window[slot].case.as_ref();
+        let holds =
+            self.policy.dead_letter == DeadLetterPolicy::HoldKey && window[slot].lane.is_some();
         Casualty {
+            hold: holds.then_some(HoldReason::Failed),
             record: window.record(slot, window[slot].attempts),
             class: case.map_or_else(Arc::default, |case| case.fault.class_or_default()),
             message: case.map_or_else(|| "it had not failed".into(), |c| c.fault.message.clone()),
+            is_exhausted: case.is_some_and(|case| case.fault.kind == FailureKind::Retry),
             is_invalid: case.is_some_and(|case| case.fault.cause == Cause::Screened),
             outcome_unknown: case.is_some_and(|case| case.outcome_unknown),
         }
     }
 
-    fn ticket(&self, index: usize, slot: Slot) -> Ticket {
+    pub(super) fn ticket(&self, index: usize, slot: Slot) -> Ticket {
         let partition = &self.partitions[index];
         Ticket { partition: partition.id, slot, offset: partition.records.window.offset(slot) }
     }
 
-    fn is_in(&self, ticket: Ticket, state: State) -> bool {
+    pub(super) fn is_in(&self, ticket: Ticket, state: State) -> bool {
         self.assigned(ticket.partition).is_some_and(|partition| {
             let window = &partition.records.window;
             window.holds(ticket.slot, ticket.offset) && window[ticket.slot].state == state

@@ -3,26 +3,19 @@
 //! A guest has offsets and a commit of its own. A record of its that has run is settled only once
 //! a receipt for it is confirmed, and keeps its lane until then.
 
+use super::holding::Change;
 use super::{Assigned, Effect, PartitionId, Scheduler};
 use crate::partition::{Slots, State};
 use crate::{Checkpoint, Chunk, Time};
 
-/// Names the records of a guest's call, whose receipts are on their way.
+/// Names the records of a call, whose receipts are on their way.
 #[derive(Debug)]
 pub struct Receipts {
     /// The assignment that the records belong to.
     pub partition: PartitionId,
+    /// The positions of those that hold their keys, and are to do so no longer.
+    pub lifted: Vec<usize>,
     slots: Slots,
-}
-
-impl<C: Chunk> Assigned<C> {
-    pub(super) fn await_receipts(&mut self, slots: &Slots) -> Effect<C::Record> {
-        self.receipts += 1;
-        let window = &mut self.records.window;
-        slots.iter().for_each(|&slot| window[slot].state = State::Publishing);
-        let records = slots.iter().map(|&slot| window.record(slot, window[slot].attempts));
-        Effect::Receipts(Receipts { partition: self.id, slots: slots.clone() }, records.collect())
-    }
 }
 
 impl<C: Chunk> Scheduler<C> {
@@ -36,11 +29,29 @@ impl<C: Chunk> Scheduler<C> {
         self.assigned(host)?;
         let id = self.assign(start, now);
         self.partitions[id.index].records.host = Some(host.index);
+        self.share_rate();
         Some(id)
     }
 
-    /// Settles a guest's records whose receipts the broker has acknowledged.
+    pub(super) fn await_receipts(&mut self, index: usize, slots: Slots) {
+        let lifted = (0..slots.len()).filter(|&at| self.is_held(index, slots[at])).collect();
+        let partition = &mut self.partitions[index];
+        partition.receipts += 1;
+        let window = &mut partition.records.window;
+        slots.iter().for_each(|&slot| window[slot].state = State::Publishing);
+        let records =
+            slots.iter().map(|&slot| window.record(slot, window[slot].attempts)).collect();
+        self.effects
+            .push(Effect::Receipts(Receipts { partition: partition.id, lifted, slots }, records));
+    }
+
+    /// Settles records whose receipts the broker has acknowledged.
     pub fn receipts_confirmed(&mut self, receipts: Receipts, now: Time) {
+        if self.assigned(receipts.partition).is_some() {
+            for &at in &receipts.lifted {
+                self.update_hold(receipts.partition.index, receipts.slots[at], Change::Lift);
+            }
+        }
         let spare_slots = self.spare_slots;
         self.change(receipts.partition, now, |partition| {
             partition.receipts -= 1;

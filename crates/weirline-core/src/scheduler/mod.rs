@@ -4,6 +4,7 @@ mod calls;
 mod dead_letters;
 mod failures;
 mod guests;
+mod holding;
 mod report;
 
 use std::collections::VecDeque;
@@ -14,16 +15,22 @@ use slab::Slab;
 pub use calls::CallId;
 pub use dead_letters::{Casualty, EvictError, Ticket};
 pub use guests::Receipts;
+pub use holding::HELD_KEY;
 pub use report::{Blocker, PartitionReport, Totals};
 
 use crate::breaker::Breaker;
 use crate::evidence::Judge;
+use crate::holds::Holds;
+use crate::pace::Pace;
 use crate::partition::Partition;
+use crate::tuner::Tuner;
 use crate::turns::{Seat, Turns};
 use crate::{Checkpoint, Chunk, Fault, Policy, Time};
 
 /// Over all partitions.
 const SPARE_SLOTS: usize = 100_000;
+/// Each dead letter on its way takes memory outside the budget.
+const MOST_PUBLISHING: usize = 2048;
 
 /// One assignment of a partition. Events that carry the id of an ended assignment are dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -35,10 +42,15 @@ pub struct PartitionId {
 /// Something that the driver must do.
 #[derive(Debug)]
 pub enum Effect<R> {
-    /// Publish a dead letter, then call [`Scheduler::dead_letter_confirmed`].
+    /// Publish a dead letter, then call [`Scheduler::dead_letter_confirmed`]. If it is to
+    /// [hold](Casualty::hold) its key, store that first, and call [`Scheduler::hold_confirmed`].
     DeadLetter(Ticket, Casualty<R>),
-    /// Publish that a guest's records have run, then call [`Scheduler::receipts_confirmed`].
+    /// Publish that a guest's records have run, or that held ones are held no longer, then call
+    /// [`Scheduler::receipts_confirmed`].
     Receipts(Receipts, Vec<R>),
+    /// Have the held records that are [kept at](crate::HeldRecord::kept_at) these places come back
+    /// through a guest, in order, as [releases](crate::Errand::Release).
+    Release(PartitionId, Vec<i64>),
     /// Call [`Scheduler::wake`] at this time. It replaces the partition's earlier request.
     WakeAt(PartitionId, Time),
     /// A draining partition has nothing in flight any more.
@@ -47,6 +59,8 @@ pub enum Effect<R> {
     SinkDown(Arc<Fault>),
     /// The sink is back.
     SinkUp,
+    /// A bad record has stopped its partition.
+    Blocked(Casualty<R>),
     /// Stop: a record is bad, and the policy is to stop.
     BadRecord(Casualty<R>),
     /// Stop: the handler cannot go on.
@@ -57,6 +71,7 @@ pub enum Effect<R> {
 struct Assigned<C> {
     id: PartitionId,
     records: Partition<C>,
+    holds: Holds,
     seat: Seat,
     breaker: Breaker,
     paused: bool,
@@ -86,6 +101,10 @@ pub struct Scheduler<C: Chunk> {
     /// How many records' worth of bookkeeping a partition may keep when it has none open.
     spare_slots: usize,
     turns: Turns,
+    tuner: Option<Tuner>,
+    pace: Option<Pace>,
+    /// How many source partitions the group has.
+    group_partitions: usize,
     calls: calls::Calls,
     judge: Judge,
     tokens: u64,
@@ -100,12 +119,16 @@ pub struct Scheduler<C: Chunk> {
 impl<C: Chunk> Scheduler<C> {
     /// A scheduler with no partitions. `seed` drives the jitter.
     pub fn new(policy: Policy, seed: u64) -> Self {
+        let tuner = policy.tunes_concurrency.then(|| Tuner::new(policy.concurrency));
         Self {
             policy,
             partitions: Slab::new(),
             epochs: 0,
             spare_slots: 0,
-            turns: Turns::new(policy.concurrency),
+            turns: Turns::new(tuner.as_ref().map_or(policy.concurrency, |tuner| tuner.limit)),
+            tuner,
+            pace: policy.rate_limit.map(Pace::new),
+            group_partitions: 0,
             calls: calls::Calls::default(),
             judge: Judge::default(),
             tokens: policy.burst,
@@ -128,6 +151,7 @@ impl<C: Chunk> Scheduler<C> {
         vacant.insert(Assigned {
             id,
             records: Partition::new(self.policy.ordering, start),
+            holds: Holds::default(),
             seat: Seat::default(),
             breaker: Breaker::default(),
             paused: false,
@@ -142,7 +166,21 @@ impl<C: Chunk> Scheduler<C> {
             applied: 0,
             dead_lettered: 0,
         });
+        self.share_rate();
         id
+    }
+
+    /// Says how many source partitions the whole group has, for this member's share of the rate.
+    pub fn set_group_partitions(&mut self, count: usize) {
+        self.group_partitions = count;
+        self.share_rate();
+    }
+
+    fn share_rate(&mut self) {
+        if let Some(pace) = &mut self.pace {
+            let owned = self.partitions.iter().filter(|(_, it)| it.records.host.is_none()).count();
+            pace.set_share(owned, self.group_partitions);
+        }
     }
 
     /// Adds fetched records, all of which come after those added before.
@@ -177,6 +215,11 @@ impl<C: Chunk> Scheduler<C> {
         self.change(id, now, |partition| partition.records.window.unpin());
     }
 
+    /// Tries the bad records that have stopped a partition again.
+    pub fn unblock(&mut self, id: PartitionId, now: Time) {
+        self.change(id, now, |partition| partition.records.unblock());
+    }
+
     /// Holds or releases a partition. Calls that are running go on.
     pub fn set_paused(&mut self, id: PartitionId, paused: bool, now: Time) {
         self.change(id, now, |partition| (partition.paused, partition.progress_at) = (paused, now));
@@ -200,6 +243,12 @@ impl<C: Chunk> Scheduler<C> {
             let partition = self.partitions.remove(id.index);
             self.turns.remove_partition(id.index, &partition.seat);
             self.calls.cut_off_all_of(id);
+        }
+        self.share_rate();
+        // Its timer may have been the one that ends the wait for the rate limit.
+        if let Some((pace, (_, other))) = self.pace.as_ref().zip(self.partitions.iter().next()) {
+            self.effects
+                .push(Effect::WakeAt(other.id, pace.until.min(other.wake_at.unwrap_or(Time::MAX))));
         }
     }
 
@@ -236,6 +285,9 @@ impl<C: Chunk> Scheduler<C> {
         }
         let partition = &mut self.partitions[index];
         let mut wake_at = partition.records.next_due();
+        if let Some(pace) = self.pace.as_ref().filter(|pace| pace.until > now) {
+            wake_at = Some(wake_at.map_or(pace.until, |due| due.min(pace.until)));
+        }
         let wants_call = partition.wants_call();
         if wants_call {
             match partition.held_until(&self.policy).filter(|&until| until > now) {
@@ -261,7 +313,7 @@ impl<C: Chunk> Scheduler<C> {
 impl<C: Chunk> Assigned<C> {
     #[inline]
     fn wants_call(&self) -> bool {
-        !self.paused && self.records.has_candidates()
+        !self.paused && self.publishing < MOST_PUBLISHING && self.records.has_candidates()
     }
 
     /// The time before which no call starts: the next probe, or the end of gathering a batch.

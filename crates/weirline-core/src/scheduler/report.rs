@@ -19,6 +19,8 @@ pub struct Totals {
     pub skipped: u64,
     /// Dead letters that the broker confirmed.
     pub dead_lettered: u64,
+    /// Hand-overs to a retry topic that the broker confirmed.
+    pub postponed: u64,
     /// Calls that failed, for any reason.
     pub failed_calls: u64,
 }
@@ -47,11 +49,17 @@ pub struct PartitionReport {
     pub backing_off: usize,
     /// Bad records waiting for a dead-letter token.
     pub parked: usize,
+    /// Keys that are held.
+    pub held_keys: usize,
+    /// The dead letters that hold them.
+    pub held_records: usize,
+    /// Held keys whose records are being released.
+    pub releasing: usize,
     /// Records applied in this assignment.
     pub applied: u64,
     /// Records dead-lettered in this assignment.
     pub dead_lettered: u64,
-    /// An operator holds it.
+    /// An operator holds it, or a bad record has stopped it.
     pub paused: bool,
     /// Its records are waiting for the sink to come back.
     pub sink_down: bool,
@@ -72,6 +80,18 @@ impl<C: Chunk> Scheduler<C> {
         self.turns.running()
     }
 
+    /// How many calls may be in flight at the moment.
+    pub fn concurrency(&self) -> usize {
+        self.turns.limit()
+    }
+
+    /// A record of the key that has the most waiting in a partition, and their number, if that is
+    /// large.
+    pub fn hot_key(&self, id: PartitionId) -> Option<(C::Record, usize)> {
+        let records = &self.assigned(id)?.records;
+        records.hot_key().map(|(slot, waiting)| (records.window.record(slot, 0), waiting))
+    }
+
     /// Describes a partition, if it is still assigned.
     pub fn report(&self, id: PartitionId, now: Time) -> Option<PartitionReport> {
         let partition = self.assigned(id)?;
@@ -83,9 +103,12 @@ impl<C: Chunk> Scheduler<C> {
             running: partition.seat.running,
             backing_off: partition.records.backing_off(),
             parked: partition.parked,
+            held_keys: partition.holds.keys(),
+            held_records: partition.holds.records,
+            releasing: partition.holds.releasing,
             applied: partition.applied,
             dead_lettered: partition.dead_lettered,
-            paused: partition.paused,
+            paused: partition.paused || partition.records.first_blocking().is_some(),
             sink_down: failing && window.unsettled() > 0,
             progress_at: partition.progress_at,
             blocker: self.blocker(partition, now),
@@ -94,12 +117,13 @@ impl<C: Chunk> Scheduler<C> {
 
     fn blocker(&self, partition: &Assigned<C>, now: Time) -> Option<Blocker> {
         let window = &partition.records.window;
-        let slot = window.slots().next()?;
+        let slot = partition.records.first_blocking().or_else(|| window.slots().next())?;
         let task = &window[slot];
         let error = match (&task.case, task.state) {
             (Some(case), State::Publishing) => {
                 format!("its dead letter is not confirmed yet: {}", case.fault.message).into()
             }
+            (_, State::Aside) => "it waits until its key is released".into(),
             (Some(case), _) => case.fault.message.clone(),
             (None, State::Running(place)) => {
                 let waited =

@@ -9,7 +9,7 @@ use std::ops::{Index, IndexMut, Range};
 
 use slab::Slab;
 
-use crate::{Checkpoint, Lineage};
+use crate::{Checkpoint, Comeback, Lineage};
 
 /// Records of one partition, in rising offset order, that were fetched together.
 pub trait Chunk: Sized {
@@ -24,6 +24,10 @@ pub trait Chunk: Sized {
     fn key_hash(&self, index: usize) -> Option<u64>;
     /// A record, for its `attempt`th call.
     fn record(&self, index: usize, attempt: u32) -> Self::Record;
+    /// What a guest's record stands for.
+    fn comeback(&self, _index: usize) -> Option<Comeback> {
+        None
+    }
     /// A copy of one record that does not keep this chunk alive.
     fn extract(&self, index: usize) -> Self;
     /// Tells the chunk that none of its records is waiting to be looked at any more.
@@ -215,6 +219,15 @@ impl<C: Chunk, T> Window<C, T> {
     pub(crate) fn record(&self, slot: Slot, attempt: u32) -> C::Record {
         let entry = &self.entries[slot.key()];
         self.chunks[entry.chunk as usize].chunk.record(entry.index as usize, attempt)
+    }
+
+    pub(crate) fn comeback(&self, slot: Slot) -> Option<Comeback> {
+        let entry = &self.entries[slot.key()];
+        self.chunks[entry.chunk as usize].chunk.comeback(entry.index as usize)
+    }
+
+    pub(crate) fn source_offset(&self, slot: Slot) -> i64 {
+        self.comeback(slot).map_or(self.offset(slot), |comeback| comeback.offset)
     }
 
     /// The open records, oldest first.

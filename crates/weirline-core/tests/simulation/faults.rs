@@ -157,6 +157,20 @@ impl World {
                 if std::mem::take(&mut owned.paused) {
                     member.scheduler.set_paused(owned.id, false, self.now);
                 }
+                if let Some(&first) = owned.blocking.first() {
+                    let (id, log) = (owned.id, &mut self.log[partition].records);
+                    if self.rng.bool() {
+                        member.scheduler.evict(id, log[first].offset, self.now).expect("it blocks");
+                    } else {
+                        for index in std::mem::take(&mut owned.blocking) {
+                            owned.condemned.remove(&index);
+                            member.oracle.renew(Id { partition, index });
+                            log[index].nature =
+                                if self.rng.bool() { Nature::Good } else { log[index].nature };
+                        }
+                        member.scheduler.unblock(id, self.now);
+                    }
+                }
                 let parked =
                     member.scheduler.report(owned.id, self.now).expect("it is assigned").parked;
                 member.oracle.allow(parked as u64 * 10);

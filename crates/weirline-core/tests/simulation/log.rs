@@ -26,6 +26,8 @@ pub(crate) struct Record {
     pub(crate) nature: Nature,
     /// It has been applied, or is in the dead-letter topic.
     pub(crate) settled: bool,
+    /// A transaction has committed its output.
+    pub(crate) has_output: bool,
 }
 
 pub(crate) struct Partition {
@@ -56,7 +58,15 @@ impl Partition {
                 (false, ..3) => Nature::Flaky(rng.u8(1..3)),
                 (false, _) => Nature::Good,
             };
-            records.push(Record { offset: end, key, lane, ahead, nature, settled: false });
+            records.push(Record {
+                offset: end,
+                key,
+                lane,
+                ahead,
+                nature,
+                settled: false,
+                has_output: false,
+            });
             end += if rng.u8(..8) == 0 { rng.i64(2..6) } else { 1 };
         }
         Self {

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use weirline_core::{
-    CallId, Cause, Checkpoint, Effect, FailureKind, Fault, PartitionId, Policy, Scheduler, Ticket,
-    Time,
+    CallId, Cause, Checkpoint, DeadLetterPolicy, Effect, FailureKind, Fault, PartitionId, Policy,
+    Scheduler, Ticket, Time,
 };
 use weirline_testkit::Call;
 
-use crate::log::{Fetched, Id, Nature};
+use crate::log::{Fetched, Id, Nature, Record};
 use crate::oracle::{Oracle, Start};
 use crate::world::{Event, Task, World, ms};
 
@@ -18,8 +18,12 @@ pub(crate) struct Owned {
     next_fetch: usize,
     /// Settled by this assignment, as far as it knows.
     settled: BTreeSet<usize>,
+    /// Those of them whose outputs it has committed.
+    sent: BTreeSet<usize>,
     /// Given up on, and not settled yet.
-    condemned: BTreeSet<usize>,
+    pub(crate) condemned: BTreeSet<usize>,
+    /// Those of them that have stopped the partition.
+    pub(crate) blocking: BTreeSet<usize>,
     unconfirmed: usize,
     pub(crate) paused: bool,
     pub(crate) draining: bool,
@@ -90,6 +94,11 @@ impl World {
                     owned.condemned.remove(&record.index);
                     owned.unconfirmed -= 1;
                 }
+                // To the scheduler a retry topic differs only in what it counts.
+                if self.rng.u8(..4) == 0 {
+                    self.tally.count("postponed");
+                    return member.scheduler.retry_confirmed(ticket, now);
+                }
                 member.scheduler.dead_letter_confirmed(ticket, now);
             }
             Task::ConfirmReceipts(receipts, records) => {
@@ -140,6 +149,8 @@ impl World {
             next_fetch,
             settled,
             condemned,
+            blocking: BTreeSet::new(),
+            sent: BTreeSet::new(),
             unconfirmed: 0,
             paused: false,
             draining: false,
@@ -215,7 +226,34 @@ impl World {
         if member.lease_ends.is_some() || self.now < self.weather.commits_fail_until {
             return self.tally.count("failed commit");
         }
-        log.commit = (checkpoint.offset, checkpoint.metadata(self.metadata_limit));
+        match self.transacts {
+            true => self.transact(who, partition, &checkpoint),
+            false => log.commit = (checkpoint.offset, checkpoint.metadata(self.metadata_limit)),
+        }
+    }
+
+    fn transact(&mut self, who: usize, partition: usize, checkpoint: &Checkpoint) {
+        let log = &mut self.log[partition];
+        let owned = self.members[who].owned.get_mut(&partition).expect("it is owned");
+        let read = |(offset, metadata): &(i64, String)| {
+            Checkpoint::from_commit(*offset, metadata.as_bytes()).expect("our own")
+        };
+        let Some(part) = checkpoint.within(&read(&log.commit), self.metadata_limit) else { return };
+        log.commit = (part.offset, part.metadata(self.metadata_limit));
+        for &index in &owned.settled {
+            let record = &mut log.records[index];
+            if part.covers(record.offset) && owned.sent.insert(index) {
+                assert!(!std::mem::replace(&mut record.has_output, true), "an output was doubled");
+                assert!(
+                    log.records[index].ahead.is_none_or(|ahead| log.records[ahead].has_output),
+                    "an output passed another"
+                );
+            }
+        }
+        let stored = read(&log.commit);
+        let is_described = |record: &Record| record.has_output == covers(&stored, record.offset);
+        assert!(log.records.iter().all(is_described), "a commit does not describe its outputs");
+        self.tally.count_if("output held back", owned.sent.len() < owned.settled.len());
     }
 
     fn publish(&mut self, who: usize, ticket: Ticket, record: Id) {
@@ -284,9 +322,19 @@ impl World {
                     let owned =
                         member.owned.get_mut(&casualty.record.partition).expect("it is owned");
                     owned.condemned.insert(casualty.record.index);
+                    owned.blocking.remove(&casualty.record.index);
                     owned.unconfirmed += 1;
+                    let may_pass = self.policy.dead_letter == DeadLetterPolicy::Continue || is_free;
+                    assert!(may_pass || &*casualty.class == "Evicted", "a bad record was passed");
                     self.tally.count(member.oracle.gives_up(&casualty, !is_free));
                     self.later(who, 0..10, Task::Publish(ticket, casualty.record));
+                }
+                Effect::Blocked(casualty) => {
+                    let owned =
+                        member.owned.get_mut(&casualty.record.partition).expect("it is owned");
+                    owned.blocking.insert(casualty.record.index);
+                    member.oracle.gives_up(&casualty, false);
+                    self.tally.count("blocked");
                 }
                 Effect::WakeAt(id, at) => {
                     let wait = at.saturating_sub(self.now).as_millis() as u64;
@@ -313,6 +361,7 @@ impl World {
                     self.stop(who);
                     self.carry_out_effects(who);
                 }
+                Effect::Release(..) => unreachable!("no key is held"),
                 Effect::SinkDown(_) | Effect::SinkUp => {}
             }
         }
@@ -325,6 +374,11 @@ impl World {
         assert!(member.lease_ends.is_none_or(|end| self.now < end), "a call started with no lease");
         assert!(!owned.paused && !owned.drained, "a call started in a partition that is held");
         assert!(!owned.draining || member.stopping, "a call started during a hand-over");
+        let is_before = |bad: &usize| records.iter().all(|id| id.index < *bad);
+        assert!(
+            owned.blocking.iter().all(is_before),
+            "a call passed the record that stopped its partition"
+        );
         assert!(records.is_sorted() && records.iter().all(|id| id.partition == partition));
         let family = self.family(partition);
         let others = member.calls.iter().flat_map(|call| &call.records);

@@ -54,6 +54,12 @@ impl Oracle {
         self.histories.retain(|id, _| id.partition != partition);
     }
 
+    /// An operator gives a record a new budget.
+    pub(crate) fn renew(&mut self, id: Id) {
+        let timed_out = self.histories[&id].timed_out;
+        self.histories.insert(id, History { timed_out, ..History::default() });
+    }
+
     pub(crate) fn allow(&mut self, count: u64) {
         self.tokens += count;
     }

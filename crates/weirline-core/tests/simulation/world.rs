@@ -70,6 +70,8 @@ pub(crate) struct World {
     pub(crate) now: Time,
     pub(crate) policy: Policy,
     pub(crate) metadata_limit: usize,
+    /// Each commit is a transaction, with the outputs of the records that it is the first to cover.
+    pub(crate) transacts: bool,
     pub(crate) log: Vec<Partition>,
     /// The last so many partitions are guests of the first.
     guests: usize,
@@ -93,6 +95,8 @@ fn any_policy(rng: &mut Rng) -> Policy {
         ordering: [Ordering::Key, Ordering::Partition, Ordering::None]
             [pick(&[0, 0, 0, 1, 2]) as usize],
         concurrency: pick(&[1, 2, 8, 64]) as usize,
+        tunes_concurrency: pick(&[0, 0, 0, 1]) == 1,
+        rate_limit: Some(pick(&[0, 0, 0, 0, 200, 5000]) as f64).filter(|&rate| rate > 0.0),
         timeout: ms(pick(&[25, 100, 1000])),
         batch_records: pick(&[1, 1, 4, 50]) as usize,
         batch_wait: ms(pick(&[0, 0, 40])),
@@ -102,12 +106,13 @@ fn any_policy(rng: &mut Rng) -> Policy {
             backoff: ms(pick(&[5, 20, 100])),
             max_backoff: ms(pick(&[200, 1000])),
         },
-        dead_letter: if pick(&[0, 0, 0, 0, 0, 0, 0, 1]) == 0 {
-            DeadLetterPolicy::Continue
-        } else {
-            DeadLetterPolicy::Stop
-        },
+        dead_letter: [
+            DeadLetterPolicy::Continue,
+            DeadLetterPolicy::Stop,
+            DeadLetterPolicy::PausePartition,
+        ][pick(&[0, 0, 0, 0, 0, 0, 0, 1, 2]) as usize],
         burst: pick(&[0, 2, 1000, 1000]),
+        ..Policy::default()
     }
 }
 
@@ -125,7 +130,8 @@ impl World {
                 _ => rng.usize(..partitions.min(3)),
             },
             members: (0..rng.usize(2..=3)).map(|_| Member::new(policy, rng.u64(..), 0)).collect(),
-            metadata_limit: [0, 30, 4096, 4096][rng.usize(..4)],
+            metadata_limit: [0, 30, 52, 4096, 4096][rng.usize(..5)],
+            transacts: rng.u8(..4) == 0,
             calm_from: ms(rng.u64(300..5000)),
             now: Time::ZERO,
             weather: Weather::default(),
@@ -204,6 +210,8 @@ impl World {
         }
         let verdict = self.checker.verdict();
         assert!(verdict.is_safe(), "{verdict}");
+        let mut records = self.log.iter().flat_map(|log| &log.records);
+        assert!(!self.transacts || records.all(|record| record.has_output), "an output was lost");
         assert_eq!(Rc::strong_count(&self.memory), 1, "memory has leaked");
         self.tally.0.insert("steps", self.scheduled);
         self.tally.0.insert("records", self.log.iter().map(|log| log.records.len() as u64).sum());

@@ -27,7 +27,7 @@ pub struct AuditOptions {
     pub until: Option<Timestamp>,
 }
 
-/// The offsets of dead letters that the store does not have yet, sorted.
+/// The offsets of records in retry topics, and of dead letters that the store does not have yet.
 type Unstored = BTreeMap<(String, i32), Vec<i64>>;
 
 struct Auditor<'a, F> {
@@ -89,8 +89,11 @@ impl Recovery {
     }
 
     fn unstored(&self, has_store: bool) -> Result<Unstored> {
-        let bookmarks = if has_store { self.bookmarks()? } else { Vec::new() };
         let mut unstored = Unstored::new();
+        self.client.postponed(|at| {
+            unstored.entry((at.topic, at.partition)).or_default().push(at.offset)
+        })?;
+        let bookmarks = if has_store { self.bookmarks()? } else { Vec::new() };
         for topic in self.dead_letter_topics() {
             for partition in self.client.partitions(&topic)? {
                 let bookmark = bookmarks

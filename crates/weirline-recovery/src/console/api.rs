@@ -37,6 +37,7 @@ pub(super) fn routes(recovery: Recovery) -> Router {
     Router::new()
         .route("/group", get(group))
         .route("/overview", get(overview))
+        .route("/holds", get(holds))
         .route("/letters", post(list))
         .route("/letters/{id}", get(letter))
         .route("/letters/{id}/check", post(check))
@@ -64,7 +65,11 @@ async fn answer(
 }
 
 async fn group(Shared(app): Shared<Arc<App>>) -> Json<Value> {
-    Json(json!({ "name": app.recovery.group() }))
+    Json(json!({ "name": app.recovery.group(), "holds_keys": app.recovery.client.holds_keys() }))
+}
+
+async fn holds(Shared(app): Shared<Arc<App>>) -> Answer {
+    answer(app, |app| Ok(json!(app.recovery.holds(PAGE)?))).await
 }
 
 #[derive(Deserialize)]

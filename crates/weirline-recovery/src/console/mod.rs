@@ -33,6 +33,7 @@ const ASSETS: &[(&str, &str, &str)] = &assets! {
     "/overview.js" => "overview.js" as JAVASCRIPT,
     "/plot.js" => "plot.js" as JAVASCRIPT,
     "/list.js" => "list.js" as JAVASCRIPT,
+    "/holds.js" => "holds.js" as JAVASCRIPT,
     "/letter.js" => "letter.js" as JAVASCRIPT,
     "/editor.js" => "editor.js" as JAVASCRIPT,
     "/value.js" => "value.js" as JAVASCRIPT,

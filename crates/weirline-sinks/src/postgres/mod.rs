@@ -116,6 +116,7 @@ impl PostgresSink {
 
     /// Runs `engine` into this sink.
     pub async fn run(self, mut engine: Builder) -> Result<(), Error> {
+        self.options.permits(&engine)?;
         if self.options.delivery == Delivery::ExactlyOnce {
             engine = ledger::attach(engine, self.server.clone());
         }

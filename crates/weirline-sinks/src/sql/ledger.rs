@@ -145,9 +145,9 @@ impl<'a> Claim<'a> {
                 "a ledger takes the records of one call, from an engine that it is attached to",
             )
         })?;
-        let log = records[0].replay().map(Replay::topic_id);
+        let log = records[0].comeback().map(Replay::topic_id);
         if log.is_some()
-            && records.iter().any(|record| record.replay().map(Replay::topic_id) != log)
+            && records.iter().any(|record| record.comeback().map(Replay::topic_id) != log)
         {
             // The engine answers this by halving the batch.
             return Err(Failure::reject("the replays are from different topics of one name"));
@@ -177,7 +177,7 @@ impl<'a> Claim<'a> {
     /// The query for the offsets that these records need to know of, if they are replays.
     pub(crate) fn unapplied_query(&self) -> Option<Statement> {
         let offsets = self.records.iter().map(Record::offset);
-        self.records[0].replay()?;
+        self.records[0].comeback()?;
         Some(self.statement(READ_UNAPPLIED, [offsets.clone().min()?, offsets.max()?]))
     }
 
@@ -242,7 +242,7 @@ impl Entry<'_> {
     fn settle_replays(&mut self) {
         let mut seen = foldhash::HashSet::default();
         let replays =
-            self.claim.records.iter().map_while(|record| Some((record, record.replay()?)));
+            self.claim.records.iter().map_while(|record| Some((record, record.comeback()?)));
         for ((record, replay), is_new) in replays.zip(&mut self.is_new) {
             *is_new &= seen.insert(record.offset());
             replay.report(if *is_new {
@@ -259,7 +259,7 @@ impl Entry<'_> {
         let (claim, tenure) = (&self.claim, self.claim.tenure);
         let is_superseded = |replay: &Replay| replay.outcome() == ReplayOutcome::Superseded;
         let landed = (claim.records.iter().zip(&self.is_new))
-            .filter(|(record, is_new)| **is_new && !record.replay().is_some_and(is_superseded));
+            .filter(|(record, is_new)| **is_new && !record.comeback().is_some_and(is_superseded));
         let (old, new): (Vec<_>, Vec<_>) =
             landed.map(|(record, _)| record.offset()).partition(|&offset| offset < self.floor);
         self.applied

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Deserialize;
+use weirline::{Builder, Error};
 
 /// How records become rows.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
@@ -36,7 +37,7 @@ pub enum OnConflict {
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum Delivery {
-    /// Once, by way of a ledger table.
+    /// Once, by way of a ledger table or a Kafka transaction.
     #[default]
     ExactlyOnce,
     /// Again after a crash or a lost acknowledgement.
@@ -87,6 +88,16 @@ impl SqlOptions {
     /// Whether a replay could overwrite what a later record wrote, and so has to be forced.
     pub fn replay_needs_force(&self) -> bool {
         self.mode == Mode::Upsert && self.version.is_none()
+    }
+
+    /// Refuses an engine that could make these options write a wrong row.
+    pub fn permits(&self, engine: &Builder) -> Result<(), Error> {
+        let why = "retry topics let a key's records pass each other, so an older upsert could undo a \
+                   later one; give the sink a version, or remove retry.topic_delays";
+        match self.replay_needs_force() && engine.client().uses_retry_topics() {
+            true => Err(Error::Sink(why.into())),
+            false => Ok(()),
+        }
     }
 
     /// What is wrong with the options themselves, each with the name of its option.

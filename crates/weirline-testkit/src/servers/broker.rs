@@ -143,6 +143,7 @@ impl Cluster {
              transaction.state.log.num.partitions=4\nauto.create.topics.enable=false\n\
              group.initial.rebalance.delay.ms=0\ngroup.min.session.timeout.ms=1000\n\
              group.consumer.min.heartbeat.interval.ms=200\ngroup.consumer.heartbeat.interval.ms=300\n\
+             transaction.abort.timed.out.transaction.cleanup.interval.ms=1000\n\
              log.cleaner.backoff.ms=500\nlog.cleaner.dedupe.buffer.size=4000000",
             listeners.join(","),
             self.folder.path().join(id.to_string()).display(),

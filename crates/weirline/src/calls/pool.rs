@@ -12,8 +12,9 @@ use hdrhistogram::Histogram;
 use slab::Slab;
 use weirline_core::{CallId, Cause, FailureKind, Fault, Policy, Scheduler, Time};
 
-use super::handler::Records;
+use super::handler::{Emitted, Records};
 use crate::engine::mailbox::Held;
+use crate::engine::stage::Stage;
 use crate::settings::FOREVER;
 
 /// How long a cancelled call has to end, before its thread is taken to be blocked.
@@ -60,6 +61,7 @@ pub(crate) struct Visit {
     /// The pool's answer. A worker asks for no call by bringing [`Turn::Yield`].
     pub(crate) turn: Turn,
     pub(crate) batch: Records,
+    pub(crate) emitted: Emitted,
     pub(crate) is_crowded: bool,
 }
 
@@ -71,6 +73,7 @@ pub(crate) enum Summons {
 
 pub(crate) struct Pool {
     pub(crate) scheduler: Scheduler<Held>,
+    pub(crate) stage: Stage,
     pub(crate) latency: Histogram<u64>,
     policy: Policy,
     workers: Slab<Worker>,
@@ -82,8 +85,9 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub(crate) fn new(policy: Policy) -> Self {
+    pub(crate) fn new(policy: Policy, stage: Stage) -> Self {
         Self {
+            stage,
             scheduler: Scheduler::new(policy, fastrand::u64(..)),
             latency: Histogram::new_with_max(AN_HOUR_IN_MICROSECONDS, 2).expect("valid bounds"),
             policy,
@@ -135,6 +139,14 @@ impl Pool {
     /// Ends a worker's call, and starts its next one if there is any.
     pub(crate) fn serve(&mut self, visit: &mut Visit, now: Time) {
         if let Some(outcome) = visit.outcome.take() {
+            if let Some(emitted) = &mut visit.emitted {
+                let counts = self.workers[visit.key].call.filter(|_| outcome.is_ok());
+                let owner = counts.map(|call| self.scheduler.owner_of(call));
+                emitted
+                    .drain(..)
+                    .zip(owner.iter().cycle())
+                    .for_each(|(output, &owner)| self.stage.add(owner, output));
+            }
             self.finish(visit.key, outcome, visit.took, now);
         }
         visit.is_crowded = self.is_crowded();

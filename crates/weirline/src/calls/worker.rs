@@ -108,10 +108,13 @@ impl Worker {
             return Ok(skipped.len());
         }
         // A handler can also panic before it has made its future.
-        let (handler, batch) = (AssertUnwindSafe(handler), AssertUnwindSafe(&mut self.visit.batch));
+        let parts = AssertUnwindSafe((handler, &mut self.visit.batch, &mut self.visit.emitted));
         let mut call = pin!(
-            catch_unwind(move || { handler }.0.call({ batch }.0))
-                .map_err(|panic| panic_fault(&*panic))?
+            catch_unwind(move || {
+                let (handler, batch, emitted) = { parts }.0;
+                handler.call(batch, emitted)
+            })
+            .map_err(|panic| panic_fault(&*panic))?
         );
         let mut is_first_poll = true;
         poll_fn(|context| {

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use parking_lot::Mutex;
 use ractor::ActorRef;
 use tokio_util::sync::CancellationToken;
-use weirline_core::{PartitionId, Time};
+use weirline_core::{Checkpoint, PartitionId, Time};
 
 use super::mailbox::Mailbox;
 use super::partition_actor::{PartitionActor, PartitionMessage};
@@ -40,7 +40,13 @@ pub(crate) struct Assignment {
     pub(crate) retries: ActorRef<RetryMessage>,
     pub(crate) offsets: Mutex<Offsets>,
     pub(crate) tenure: Option<Arc<Tenure>>,
+    /// What its last transaction has committed.
+    pub(crate) described: Mutex<Checkpoint>,
+    /// Nothing more of it is committed, and it is about to start over.
+    pub(crate) is_void: AtomicBool,
     pub(crate) on_hold: AtomicBool,
+    /// It is of a retry topic, whose next record is not due yet.
+    pub(crate) awaits_delay: AtomicBool,
     pub(crate) paused_in_client: AtomicBool,
     /// Set once a drain has ended.
     pub(crate) drained: CancellationToken,
@@ -57,7 +63,7 @@ impl Assignment {
         host: Option<&Self>,
     ) -> Result<Arc<Self>, Error> {
         let Starting { name, checkpoint, leader_epoch, end } = starting;
-        let start = checkpoint.offset;
+        let (start, described) = (checkpoint.offset, Mutex::new(checkpoint.clone()));
         let settings = &shared.settings;
         let new_tenure = || Tenure::new(&settings.group, &checkpoint).into();
         let (source, log, tenure) = match host {
@@ -84,7 +90,10 @@ impl Assignment {
             retries: supervisor.spawn(RetryActor { shared: shared.clone(), id }).await?,
             offsets: Mutex::new(Offsets { committed: start, end, moved_at: shared.now() }),
             tenure,
+            described,
+            is_void: AtomicBool::new(false),
             on_hold: AtomicBool::new(false),
+            awaits_delay: AtomicBool::new(false),
             paused_in_client: AtomicBool::new(false),
             drained: CancellationToken::new(),
             leader_epochs: Mutex::new(BTreeMap::from([(start - 1, leader_epoch)])),

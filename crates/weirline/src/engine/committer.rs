@@ -2,18 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use ractor::rpc::CallResult;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
-use weirline_core::{PartitionId, Time};
+use weirline_core::{Checkpoint, PartitionId, Time};
 
+use super::assignment::Assignment;
 use super::blocking;
 use super::shared::Shared;
+use super::transaction::{Covered, Transactions};
 use crate::Error;
 use crate::kafka::context::Throttle;
 use crate::kafka::offsets::{self, Commit};
+use crate::kafka::transactions::Transactor;
 use crate::kafka::{Consumer, inspection};
 
 /// The brokers' default for `offset.metadata.max.bytes`.
@@ -36,12 +41,13 @@ pub(crate) async fn keep_time(
     committer: ActorRef<Flush>,
 ) -> Result<(), Error> {
     let interval = shared.settings.commit_interval;
-    let mut due = shared.now() + interval;
+    let (mut due, is_full) = (shared.now() + interval, shared.pool.lock().stage.is_full.clone());
     loop {
-        tokio::time::sleep(due.saturating_sub(shared.now()).min(TICK)).await;
+        let wait = due.saturating_sub(shared.now()).min(TICK);
+        let has_outputs = tokio::time::timeout(wait, is_full.notified()).await.is_ok();
         let now = shared.now();
         let is_awaited = shared.assignments().iter().any(|assignment| assignment.awaits_commit());
-        if now >= due || is_awaited || shared.lease.lock().wants_renewal(now) {
+        if now >= due || has_outputs || is_awaited || shared.lease.lock().wants_renewal(now) {
             due = now + if flush(&committer).await { interval } else { interval.min(TICK) };
         }
     }
@@ -50,6 +56,7 @@ pub(crate) async fn keep_time(
 pub(crate) struct Committer {
     shared: Arc<Shared>,
     consumer: Arc<Consumer>,
+    transactions: Option<Arc<Mutex<Transactions>>>,
     failures: Throttle,
 }
 
@@ -60,8 +67,27 @@ pub(crate) struct Memory {
 }
 
 impl Committer {
-    pub(crate) fn new(shared: &Arc<Shared>, consumer: &Arc<Consumer>) -> Self {
-        Self { shared: shared.clone(), consumer: consumer.clone(), failures: Throttle::default() }
+    pub(crate) fn new(
+        shared: &Arc<Shared>,
+        consumer: &Arc<Consumer>,
+        transactor: Option<Transactor>,
+    ) -> Self {
+        let transactions = transactor.map(|it| Mutex::new(Transactions::new(shared, it)).into());
+        Self {
+            shared: shared.clone(),
+            consumer: consumer.clone(),
+            transactions,
+            failures: Throttle::default(),
+        }
+    }
+
+    fn checkpoint(&self, assignment: &Assignment, limit: usize) -> Option<Checkpoint> {
+        let whole = self.shared.pool.lock().scheduler.checkpoint(assignment.id);
+        let whole = whole.filter(|_| !assignment.is_void.load(Relaxed))?;
+        match self.transactions {
+            Some(_) => whole.within(&assignment.described.lock(), limit),
+            None => Some(whole),
+        }
     }
 
     async fn commit(&self, memory: &mut Memory) -> KafkaResult<()> {
@@ -72,10 +98,11 @@ impl Committer {
             memory.refreshed_at = sent_at;
             memory.confirmed.clear();
         }
-        let mut changed = Vec::new();
+        let (mut changed, mut covered) = (Vec::new(), Covered::new());
         for assignment in self.shared.assignments() {
-            let checkpoint = self.shared.pool.lock().scheduler.checkpoint(assignment.id);
-            let Some(checkpoint) = checkpoint else { continue };
+            let Some(checkpoint) = self.checkpoint(&assignment, memory.metadata_limit) else {
+                continue;
+            };
             let commit = Commit {
                 offset: checkpoint.offset,
                 leader_epoch: assignment.leader_epoch_before(checkpoint.offset),
@@ -83,6 +110,7 @@ impl Committer {
             };
             let is_new = memory.confirmed.get(&assignment.id) != Some(&commit);
             if is_new || (must_prove_membership && changed.is_empty()) {
+                covered.insert(assignment.id, (assignment.clone(), checkpoint));
                 changed.push((assignment, commit));
             }
         }
@@ -92,8 +120,18 @@ impl Committer {
         }
         let request: Vec<_> =
             changed.iter().map(|(a, commit)| (a.name.clone(), commit.clone())).collect();
-        let answer =
-            blocking(&self.consumer, move |consumer| offsets::commit(consumer, &request)).await;
+        let transactions = self.transactions.clone();
+        let send = move |consumer: &Consumer| match transactions {
+            None => offsets::commit(consumer, &request),
+            Some(transactions) => {
+                transactions.lock().commit(consumer, &request, &covered).map(|()| {
+                    covered
+                        .into_values()
+                        .for_each(|(assignment, commit)| *assignment.described.lock() = commit);
+                })
+            }
+        };
+        let answer = blocking(&self.consumer, send).await;
         if let Err(error) = &answer {
             if error.rdkafka_error_code() == Some(RDKafkaErrorCode::OffsetMetadataTooLarge) {
                 let longest = changed.iter().map(|(_, commit)| commit.metadata.len()).max();
@@ -157,7 +195,7 @@ impl Actor for Committer {
             Err((error, _)) if inspection::is_refusal(error) => {
                 self.shared.fail(inspection::group_refused(&self.shared.settings, error));
             }
-            Err((error, _)) if self.failures.lets_through() => {
+            Err((error, _)) if !self.shared.has_void() && self.failures.lets_through() => {
                 tracing::warn!("a commit failed, and will be tried again: {error}");
             }
             Err(_) => {}

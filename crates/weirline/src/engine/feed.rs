@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use crossbeam::sync::Unparker;
 use rdkafka::Offset;
@@ -19,10 +20,14 @@ use crate::kafka::properties::CLIENT_BYTES_PER_RECORD;
 use crate::kafka::raw::{Message, Queue};
 use crate::kafka::{Consumer, TopicPartition};
 use crate::replay::Origin;
+use crate::settings::FOREVER;
 use crate::{Error, Replay};
 
 /// Large enough to spread the cost of a hand-over, small enough to free memory in fine steps.
 const CHUNK_BYTES: usize = 512 << 10;
+/// Each wait for a retry costs a fetch, so records that fall due close together share one.
+const SHORTEST_WAIT: Duration = Duration::from_millis(200);
+const STALE_PER_READ: usize = 1024;
 
 /// Why a partition can be read no further.
 pub(crate) enum Halt {
@@ -38,6 +43,9 @@ pub(crate) struct Feed {
     pub(crate) halted: bool,
     /// The client has not been asked yet whether the log up to `next` is still the same.
     pub(crate) unverified: bool,
+    /// The record at `next`, of a retry topic, is not due before this time. All that the client
+    /// gives meanwhile is dropped, and fetched again after a seek.
+    pub(crate) due_at: Option<Time>,
     pub(crate) unpinned_at: Time,
     queue: Queue,
     /// The queue may hold something.
@@ -63,13 +71,14 @@ impl Feed {
             Error::Kafka(format!("the client has no queue for {}", assignment.name))
         })?;
         // The queue outlives an assignment, and an error left in it does not go stale by itself.
-        while !queue.read(1024).is_empty() {}
+        while !queue.read(STALE_PER_READ).is_empty() {}
         Ok(Self {
             next: assignment.start,
             unverified: assignment.leader_epoch_before(assignment.start) != NO_EPOCH,
             assignment,
             valve: Valve::default(),
             halted: false,
+            due_at: None,
             unpinned_at: Time::ZERO,
             queue,
             has_arrivals,
@@ -79,7 +88,20 @@ impl Feed {
     }
 
     pub(crate) fn should_pause(&self) -> bool {
-        self.valve.is_paused() || self.unverified || self.assignment.awaits_commit()
+        self.valve.is_paused() || self.needs_seek() || self.assignment.awaits_commit()
+    }
+
+    fn needs_seek(&self) -> bool {
+        self.unverified || self.due_at.is_some()
+    }
+
+    /// Ends the wait for a record that is due by now.
+    pub(crate) fn wake_if_due(&mut self, now: Time) {
+        if self.due_at.take_if(|due_at| *due_at <= now).is_some() {
+            self.unverified = true;
+            self.assignment.offsets.lock().moved_at = now;
+            self.assignment.awaits_delay.store(false, Ordering::Relaxed);
+        }
     }
 
     pub(crate) fn position(&self) -> (&TopicPartition, Offset, i32) {
@@ -129,9 +151,14 @@ impl Feed {
         let fit = |bytes| allowance.min(CHUNK_BYTES) / (bytes + BYTES_PER_RECORD);
         let most = self.record_bytes.map_or(0, fit).max(1);
         self.has_arrivals.store(false, Ordering::SeqCst);
+        let is_stale = self.needs_seek();
+        let most = if is_stale { STALE_PER_READ } else { most };
         let messages = self.queue.read(most);
         if messages.len() == most {
             self.has_arrivals.store(true, Ordering::Relaxed);
+        }
+        if is_stale {
+            return Ok(true);
         }
 
         let size = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
@@ -145,13 +172,18 @@ impl Feed {
             writer: ChunkWriter::with_capacity(messages.len(), bytes),
             is_guest: self.assignment.is_guest(),
             replays: Vec::new(),
+            wait: None,
             next: self.next,
             leader_epoch: &mut self.leader_epoch,
         };
         let outcome = messages.iter().try_for_each(|message| copy.take(message));
         // In one burst, as each free contends with the client's thread for its allocator's lock.
         drop(messages);
-        let Copy { writer, replays, next, .. } = copy;
+        let Copy { writer, replays, next, wait, .. } = copy;
+        if let Some(wait) = wait {
+            self.due_at = Some(now + wait.max(SHORTEST_WAIT));
+            self.assignment.awaits_delay.store(true, Ordering::Relaxed);
+        }
 
         if next > self.next {
             self.next = next;
@@ -178,12 +210,17 @@ struct Copy<'a> {
     writer: ChunkWriter,
     is_guest: bool,
     replays: Vec<Arc<Replay>>,
+    /// How long until the record at `next` is due. Nothing is taken once this is set.
+    wait: Option<Duration>,
     next: i64,
     leader_epoch: &'a mut i32,
 }
 
 impl Copy<'_> {
     fn take(&mut self, message: &Message<'_>) -> Result<(), Halt> {
+        if self.wait.is_some() {
+            return Ok(());
+        }
         if let Some(code) = message.error() {
             return self.take_error(code, message);
         }
@@ -202,7 +239,7 @@ impl Copy<'_> {
             let (key, value) = (message.key(), message.value());
             self.writer.push(offset, message.timestamp(), key, value, message.headers());
         }
-        self.next = offset + 1;
+        self.next = offset + i64::from(self.wait.is_none());
         Ok(())
     }
 
@@ -219,9 +256,17 @@ impl Copy<'_> {
             tracing::debug!("{} is no replay of this group's, and is passed over", at());
             return Ok(());
         };
+        let left = origin
+            .retry
+            .map(|retry| retry.due_at.saturating_sub(jiff::Timestamp::now().as_millisecond()));
+        if let Some(left @ 1..) = left {
+            self.wait = Some(Duration::from_millis(left as u64).min(FOREVER));
+            return Ok(());
+        }
         let (key, value) = (message.key(), message.value());
         self.writer.push(origin.offset, origin.timestamp, key, value, &encode_headers(&headers));
-        self.replays.push(Replay::new(origin, message.offset()).into());
+        let is_in_order = self.shared.settings.holds_keys() && key.is_some();
+        self.replays.push(Replay::new(origin, message.offset(), is_in_order).into());
         Ok(())
     }
 

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -24,6 +25,8 @@ const AFTER_REFUSAL: Duration = Duration::from_secs(60);
 pub(crate) struct PrivateTopics {
     /// How many partitions each is known to have.
     sizes: Mutex<BTreeMap<String, i32>>,
+    /// How many retry topics are read: those of delays since removed too, which may hold records.
+    pub(crate) stages: AtomicUsize,
     refused_at: Mutex<Option<Instant>>,
     /// Rings when a partition that is assigned lacks a guest that exists.
     pub(crate) unattached: Notify,
@@ -34,7 +37,10 @@ impl PrivateTopics {
     pub(crate) fn of(&self, settings: &Settings, source: &TopicPartition) -> Vec<TopicPartition> {
         let sizes = self.sizes.lock();
         let exists = |topic: &String| sizes.get(topic).is_some_and(|&size| source.partition < size);
-        let topics = settings.private_topics(&source.topic).into_iter().filter(exists);
+        let topics = settings
+            .private_topics(&source.topic, self.stages.load(Relaxed))
+            .into_iter()
+            .filter(exists);
         topics.map(|topic| TopicPartition { topic: topic.into(), ..*source }).collect()
     }
 
@@ -56,7 +62,7 @@ impl PrivateTopics {
                 .or_insert(*partition);
         }
         for (source, highest) in highest {
-            for topic in settings.private_topics(source) {
+            for topic in settings.private_topics(source, self.stages.load(Relaxed)) {
                 if self.sizes.lock().get(&topic).is_some_and(|&size| highest < size) {
                     continue;
                 }

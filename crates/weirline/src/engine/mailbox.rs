@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use crossbeam::queue::ArrayQueue;
+use weirline_core::Comeback;
 
 use crate::Record;
 use crate::chunk::Chunk;
+use crate::replay::Origin;
 
 const MAILBOX_CHUNKS: usize = 32;
 /// What the engine spends on a record beyond its bytes: its entry, and its place in the scheduler.
@@ -103,7 +105,14 @@ impl weirline_core::Chunk for Held {
     #[inline]
     fn record(&self, index: usize, attempt: u32) -> Record {
         self.chunk.prefetch(index + 1);
-        Record::new(self.chunk.clone(), index, attempt)
+        let earlier = self.chunk.replays.get(index).and_then(|replay| replay.origin.retry);
+        let earlier = earlier.map_or(0, |retry| retry.attempts);
+        Record::new(self.chunk.clone(), index, attempt.saturating_add(earlier))
+    }
+
+    fn comeback(&self, index: usize) -> Option<Comeback> {
+        let Origin { offset, errand, forced, retry, .. } = self.chunk.replays.get(index)?.origin;
+        Some(Comeback { offset, errand, forced: forced || retry.is_some() })
     }
 
     fn extract(&self, index: usize) -> Self {

@@ -1,6 +1,6 @@
 //! Takes on and hands over partitions, one change at a time, while the poll loop keeps polling.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -18,6 +18,7 @@ use super::shared::Shared;
 use super::starts::{self, Starting};
 use super::supervisor::Supervisor;
 use super::{blocking, gaps, guests};
+use crate::chunk::key_hash;
 use crate::kafka::context::{Rebalance, Throttle};
 use crate::kafka::preparation::Bookmarks;
 use crate::kafka::{Consumer, TopicPartition, inspection, properties};
@@ -46,6 +47,10 @@ impl Membership<'_> {
                 event = events.recv() => event.ok_or(Error::internal("the poll loop has ended"))?,
                 Some(gap) = gaps.join_next() => {
                     self.pass_gap(gap.map_err(Error::internal)?).await?;
+                    continue;
+                }
+                () = self.shared.voided.notified() => {
+                    self.start_over().await?;
                     continue;
                 }
                 () = self.shared.private_topics.unattached.notified() => {
@@ -106,7 +111,58 @@ impl Membership<'_> {
         starting: Starting,
         host: Option<&Assignment>,
     ) -> Result<Arc<Assignment>, Error> {
-        Assignment::begin(self.shared, &self.supervisor, starting, host).await
+        let assignment = Assignment::begin(self.shared, &self.supervisor, starting, host).await?;
+        if host.is_none() {
+            self.furnish(&assignment).await?;
+        }
+        Ok(assignment)
+    }
+
+    /// Provides a partition's private topics and loads its holds, before any of it is fetched.
+    async fn furnish(&self, assignment: &Assignment) -> Result<(), Error> {
+        let failures = Throttle::default();
+        let keys = loop {
+            let (name, log) = (assignment.name.clone(), assignment.log);
+            let load = move |Shared { client, .. }: &Shared| {
+                client.provide_for(&name)?;
+                client.holds_keys().then(|| client.load_holds(&name, log)).transpose()
+            };
+            match blocking(self.shared, load).await {
+                Ok(keys) => break keys.unwrap_or_default(),
+                Err(error @ (Error::Topic { .. } | Error::DeadLetterTopic { .. })) => {
+                    return Err(error);
+                }
+                Err(error) if failures.lets_through() => {
+                    tracing::warn!("{} waits for its private topics: {error}", assignment.name);
+                }
+                Err(_) => {}
+            }
+            sleep(PAUSE_BETWEEN_TRIES).await;
+        };
+        let held = keys
+            .iter()
+            .flat_map(|it| it.letters.iter().map(|letter| (key_hash(&it.key), letter.held)));
+        let held = held.collect();
+        self.shared.update(|scheduler, _| scheduler.restore_holds(assignment.id, held));
+        Ok(())
+    }
+
+    /// Begins the void partitions anew, from what the brokers have.
+    async fn start_over(&self) -> Result<(), Error> {
+        let mut void = self.shared.assignments();
+        let sources = BTreeSet::from_iter(
+            void.iter().filter(|a| a.is_void.load(Relaxed)).map(|a| a.source.clone()),
+        );
+        void.retain(|assignment| sources.contains(&assignment.source));
+        self.release(&void, Instant::now() + self.shared.settings.shutdown_timeout).await;
+        sleep(PAUSE_BETWEEN_TRIES).await;
+        let mut new = Vec::new();
+        for starting in self.resolve(sources.into_iter().collect()).await? {
+            new.push(self.begin(starting, None).await?);
+        }
+        new.extend(self.attach_guests().await?);
+        self.poll_loop.send(Command::Restart(new));
+        Ok(())
     }
 
     /// Takes on the private partitions that the assigned ones lack. If the brokers cannot say where
@@ -202,6 +258,13 @@ impl Membership<'_> {
         let Some(then) = self.shared.pool.lock().scheduler.checkpoint(old.id) else {
             return Ok(());
         };
+        // The outputs of what was read before the gap must not be left behind with it.
+        if self.shared.settings.transacts
+            && (!flush(&self.committer).await || old.is_void.load(Relaxed))
+        {
+            self.shared.void(old);
+            return Ok(());
+        }
         let stops = self.shared.settings.on_gap == OnGap::Stop;
         match &gap.error {
             Some(error @ Error::Gap { .. }) if stops => return Err(error.clone()),

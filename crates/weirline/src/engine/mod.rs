@@ -11,11 +11,14 @@ mod membership;
 mod partition_actor;
 mod poll_loop;
 mod publisher;
+mod releaser;
 mod retry_actor;
 pub(crate) mod shared;
+pub(crate) mod stage;
 mod starts;
 mod supervisor;
 mod surveyor;
+mod transaction;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -36,6 +39,7 @@ use crate::calls::handler::Handler;
 use crate::calls::threads::Threads;
 use crate::calls::watchdog;
 use crate::kafka::context::Context;
+use crate::kafka::transactions::Transactor;
 use crate::kafka::{Consumer, preparation, properties, raw};
 use crate::settings::Settings;
 use crate::{Error, Handle};
@@ -91,9 +95,12 @@ fn on_engine_thread<H: Handler>(
 async fn serve(shared: &Arc<Shared>) -> Result<(), Error> {
     raw::check_release().map_err(Error::Kafka)?;
     let prepare = blocking(shared, |shared| {
-        preparation::prepare(&shared.settings, &shared.private_topics, &shared.stop)
+        let planned = preparation::prepare(&shared.client, &shared.private_topics, &shared.stop)?;
+        let transactor = shared.settings.transacts.then(|| Transactor::connect(&shared.settings));
+        Ok::<_, Error>((planned, transactor.transpose()?))
     });
-    let Some(planned) = shared.stop.run_until_cancelled(prepare).await.transpose()? else {
+    let Some((planned, transactor)) = shared.stop.run_until_cancelled(prepare).await.transpose()?
+    else {
         return Ok(());
     };
     let (settings, planned) = (&shared.settings, Arc::new(planned));
@@ -103,17 +110,21 @@ async fn serve(shared: &Arc<Shared>) -> Result<(), Error> {
     let consumer = Arc::new(consumer);
     let topics: Vec<_> = settings.topics.iter().map(String::as_str).collect();
 
+    let sources = planned.iter().filter(|partition| settings.topics.contains(&partition.topic));
+    shared.update(|scheduler, _| scheduler.set_group_partitions(sources.count()));
     let supervisor = Supervisor::start(shared).await?;
     if settings.uses_dead_letters() {
         let publisher = supervisor.spawn(Publisher::new(shared, &supervisor)?).await?;
         shared.publisher.get_or_init(|| publisher);
     }
-    let committer = supervisor.spawn(Committer::new(shared, &consumer)).await?;
+    let committer = supervisor.spawn(Committer::new(shared, &consumer, transactor)).await?;
     supervisor.watch(watchdog::watch(shared.clone()));
     let mut helpers = vec![
         supervisor.watch(committer::keep_time(shared.clone(), committer.clone())),
         supervisor.watch(surveyor::survey(shared.clone(), consumer.clone())),
     ];
+    helpers
+        .extend(settings.holds_keys().then(|| supervisor.watch(releaser::serve(shared.clone()))));
     if settings.until_caught_up {
         let stop = surveyor::stop_when_caught_up(
             shared.clone(),

@@ -141,6 +141,7 @@ impl Poller {
                 }
             }
             self.restart_halted()?;
+            self.feeds.iter_mut().for_each(|feed| feed.wake_if_due(now));
             self.verify_starts();
             self.regulate(now)?;
             if !self.feeds.iter().any(Feed::has_arrivals) {

@@ -1,19 +1,22 @@
-//! The actor that publishes dead letters and the receipts of replays, and settles a record only
+//! The actor that publishes dead letters, holds, retries and the receipts of replays, and settles a record only
 //! when the broker confirms.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
-use rdkafka::producer::FutureRecord;
-use weirline_core::{Casualty, PartitionId, Receipts, Ticket};
+use weirline_core::{Casualty, HeldRecord, PartitionId, Receipts, Ticket};
 
+use super::blocking;
 use super::shared::Shared;
+use super::stage::Staged;
 use super::supervisor::Supervisor;
 use crate::dead_letter::{Draft, Extent};
 use crate::kafka::context::Throttle;
 use crate::kafka::producer::{Producer, SendError};
-use crate::{Error, Payload, Record, Replay, ReviewEvent};
+use crate::replay::{Origin, Postponement};
+use crate::{Error, Output, Payload, Record, Replay, ReviewEvent, holds, review};
 
 const FIRST_WAIT: Duration = Duration::from_millis(100);
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
@@ -30,7 +33,7 @@ pub(crate) struct Publisher {
 
 struct Courier {
     shared: Arc<Shared>,
-    producer: Producer,
+    producer: Arc<Producer>,
     refusals: Throttle,
     deliveries: Throttle,
 }
@@ -39,7 +42,7 @@ impl Publisher {
     pub(crate) fn new(shared: &Arc<Shared>, supervisor: &Supervisor) -> Result<Self, Error> {
         let courier = Courier {
             shared: shared.clone(),
-            producer: Producer::new(&shared.settings)?,
+            producer: Producer::new(&shared.settings)?.into(),
             refusals: Throttle::default(),
             deliveries: Throttle::default(),
         };
@@ -76,46 +79,86 @@ impl Actor for Publisher {
 }
 
 impl Courier {
-    /// Tries until the broker has it, and says whether it has: not if the partition has left.
-    async fn insist<F: Future<Output = Result<(), SendError>>>(
+    /// In a transaction the output is only staged, and has no offset yet.
+    async fn send(
+        &self,
+        owner: PartitionId,
+        record: &Record,
+        output: Output,
+    ) -> Result<i64, SendError> {
+        if !self.shared.settings.transacts {
+            return self.producer.send(&output).await;
+        }
+        self.shared.settings.refusals.check(record, &output)?;
+        self.shared.pool.lock().stage.add(owner, Staged::new(record, output));
+        Ok(-1)
+    }
+
+    /// Tries until the broker has it. Gives nothing if the partition has left.
+    async fn insist<T, F: Future<Output = Result<T, SendError>>>(
         &self,
         partition: PartitionId,
         topic: &str,
         what: impl std::fmt::Display,
         send: impl Fn() -> F,
-    ) -> Result<bool, Error> {
+    ) -> Result<Option<T>, Error> {
         let mut wait = FIRST_WAIT;
         while self.shared.assignment(partition).is_some() {
             match send().await {
-                Ok(()) => return Ok(true),
+                Ok(sent) => return Ok(Some(sent)),
                 Err(error @ SendError::Fatal(_)) => return Err(Error::Kafka(error.to_string())),
                 Err(error) if self.refusals.lets_through() => {
                     tracing::warn!(
                         "\"{topic}\" does not take {what}, so the commit waits: {error}"
                     );
+                    // The topic may have been given more partitions.
+                    let topic = topic.to_owned();
+                    blocking(&self.producer, move |producer| producer.refresh(&topic)).await;
                 }
                 Err(_) => {}
             }
             tokio::time::sleep(wait).await;
             wait = LONGEST_WAIT.min(wait * 2);
         }
-        Ok(false)
+        Ok(None)
     }
 
     async fn deliver_letter(
         self: Arc<Self>,
         ticket: Ticket,
-        casualty: Casualty<Record>,
+        mut casualty: Casualty<Record>,
     ) -> Result<(), Error> {
-        let settings = &self.shared.settings;
-        let Some(assignment) = self.shared.assignment(ticket.partition) else { return Ok(()) };
+        let (settings, owner) = (&self.shared.settings, ticket.partition);
+        let Some(assignment) = self.shared.assignment(owner) else { return Ok(()) };
+        let topic_id = casualty.record.comeback().map_or(assignment.log, Replay::topic_id);
+        let earlier = casualty.record.comeback().and_then(|comeback| comeback.origin.retry);
+        casualty.outcome_unknown |= earlier.is_some_and(|retry| retry.outcome_unknown);
+        let stage = earlier.map_or(1, |retry| retry.stage.saturating_add(1));
+        let may_wait = casualty.is_exhausted && casualty.record.replay().is_none();
+        if may_wait && self.postpone(ticket, &casualty, topic_id, stage).await? {
+            return Ok(());
+        }
+
+        // The hold goes first. If it alone is stored, the record is read again and finds it.
+        let (record, at, mut held) = (&casualty.record, casualty.record.position(), None);
+        if let Some(reason) = casualty.hold {
+            let hold = holds::start_of(settings, record, assignment.log, reason);
+            let kept_at =
+                self.insist(owner, &hold.topic, &at, || self.producer.send(&hold)).await?;
+            held = kept_at.map(|kept_at| HeldRecord { offset: record.offset(), kept_at, reason });
+        }
         let quarantine = settings.quarantine_topic.as_ref().filter(|_| casualty.is_invalid);
         let topic = quarantine.unwrap_or(&settings.dead_letter_topic);
-        let topic_id = casualty.record.replay().map_or(assignment.log, Replay::topic_id);
         let letter = Draft { casualty, topic_id, failed_at: jiff::Timestamp::now() };
-        let at = letter.casualty.record.position();
-        if self.insist(ticket.partition, topic, &at, || self.send_letter(topic, &letter)).await? {
-            self.shared.update(|scheduler, now| scheduler.dead_letter_confirmed(ticket, now));
+        if self
+            .insist(owner, topic, &at, || self.send_letter(owner, topic, &letter))
+            .await?
+            .is_some()
+        {
+            self.shared.update(|scheduler, now| match held {
+                Some(held) => scheduler.hold_confirmed(ticket, held, now),
+                None => scheduler.dead_letter_confirmed(ticket, now),
+            });
             if self.deliveries.lets_through() {
                 let class = &letter.casualty.class;
                 tracing::warn!("{at} went to \"{topic}\" as {class} (one in 10 s is logged)");
@@ -124,23 +167,49 @@ impl Courier {
         Ok(())
     }
 
+    /// Hands a record to the retry topic of this stage, unless there is none that can take it.
+    async fn postpone(
+        &self,
+        ticket: Ticket,
+        casualty: &Casualty<Record>,
+        topic_id: u32,
+        stage: usize,
+    ) -> Result<bool, Error> {
+        let (settings, record) = (&self.shared.settings, &casualty.record);
+        let Some(delay) = settings.topic_delays.get(stage - 1) else { return Ok(false) };
+        let due_at = jiff::Timestamp::now().as_millisecond() + delay.as_millis() as i64;
+        let (attempts, outcome_unknown) = (record.attempt(), casualty.outcome_unknown);
+        let mut origin = Origin::new(&settings.group, record, topic_id, 0);
+        origin.retry = Some(Postponement { stage, due_at, attempts, outcome_unknown });
+        let copy = origin.carry(record, settings.retry_topic(record.topic(), stage));
+        let send = || async {
+            let sent = self.send(ticket.partition, record, copy.clone()).await;
+            sent.map(|_| true).or_else(|why| if why.is_unfit() { Ok(false) } else { Err(why) })
+        };
+        let has_fitted =
+            self.insist(ticket.partition, &copy.topic, record.position(), send).await?;
+        if has_fitted == Some(true) {
+            self.shared.update(|scheduler, now| scheduler.retry_confirmed(ticket, now));
+        }
+        Ok(has_fitted != Some(false))
+    }
+
     /// Sends as much of the record as the topic has room for.
-    async fn send_letter(&self, topic: &str, letter: &Draft) -> Result<(), SendError> {
+    async fn send_letter(
+        &self,
+        owner: PartitionId,
+        topic: &str,
+        letter: &Draft,
+    ) -> Result<i64, SendError> {
         let settings = &self.shared.settings;
         let mut extent = match settings.payload {
             Payload::Copy => Extent::Whole,
             Payload::Reference => Extent::PositionOnly,
         };
         loop {
-            let record = || FutureRecord {
-                topic,
-                partition: None,
-                key: letter.key(extent),
-                payload: letter.value(extent),
-                timestamp: Some(letter.failed_at.as_millisecond()),
-                headers: Some(letter.headers(settings, extent)),
-            };
-            match (self.producer.send(record).await, extent.smaller()) {
+            let sent =
+                self.send(owner, &letter.casualty.record, letter.to(topic, settings, extent)).await;
+            match (sent, extent.smaller()) {
                 (Err(SendError::TooLarge), Some(smaller)) => extent = smaller,
                 (sent, _) => return sent,
             }
@@ -152,15 +221,34 @@ impl Courier {
         receipts: Receipts,
         records: Vec<Record>,
     ) -> Result<(), Error> {
-        let topic = self.shared.settings.review_topic();
-        let now = jiff::Timestamp::now().as_millisecond();
-        let mut events =
-            Vec::from_iter(records.iter().filter_map(|it| ReviewEvent::receipt(it, now)));
-        events.sort_by_key(|event| (event.action as u8, event.why.is_some()));
-        let send = || self.producer.send_events(&topic, &events);
-        if self.insist(receipts.partition, &topic, "the outcome of a replay", send).await? {
-            self.shared.update(|scheduler, now| scheduler.receipts_confirmed(receipts, now));
+        let (settings, owner) = (&self.shared.settings, receipts.partition);
+        let Some(assignment) = self.shared.assignment(owner) else { return Ok(()) };
+        let was_letter = |&(at, record): &(usize, &Record)| match record.comeback() {
+            Some(_) => record.replay().is_some(),
+            None => receipts.lifted.contains(&at),
+        };
+        let letters =
+            Vec::from_iter(records.iter().enumerate().filter(was_letter).map(|(_, record)| record));
+        let (topic, now) = (settings.review_topic(), jiff::Timestamp::now().as_millisecond());
+        // A transaction may cover only some of them.
+        for together in letters.chunks(if settings.transacts { 1 } else { usize::MAX }) {
+            let mut events =
+                Vec::from_iter(together.iter().map(|it| ReviewEvent::receipt(it, now)));
+            events.sort_by_key(|event| (event.action as u8, event.why.is_some()));
+            let outputs = review::announcements(&topic, &events);
+            let send =
+                || try_join_all(outputs.iter().map(|it| self.send(owner, together[0], it.clone())));
+            self.insist(owner, &topic, "the outcome of a replay", send).await?;
         }
+        let ends = Vec::from_iter(
+            receipts.lifted.iter().map(|&at| holds::end_of(settings, &records[at], assignment.log)),
+        );
+        if let Some(first) = ends.first() {
+            let send = || try_join_all(ends.iter().map(|end| self.producer.send(end)));
+            self.insist(owner, &first.topic, "the end of a hold", send).await?;
+        }
+        // The scheduler drops it if the partition has left, which is when one of those gave up.
+        self.shared.update(|scheduler, now| scheduler.receipts_confirmed(receipts, now));
         Ok(())
     }
 }

@@ -17,12 +17,14 @@ use super::guests::PrivateTopics;
 use super::lease::Lease;
 use super::mailbox::Held;
 use super::publisher::Publish;
+use super::releaser::Releases;
 use super::retry_actor::RetryMessage;
+use super::stage::Stage;
 use crate::calls::pool::{Pool, Summons};
 use crate::calls::threads::Threads;
 use crate::kafka::{TopicPartition, properties};
 use crate::settings::Settings;
-use crate::{Error, Record};
+use crate::{Client, Error, Record};
 
 pub(crate) struct Shared {
     pub(crate) settings: Settings,
@@ -41,6 +43,11 @@ pub(crate) struct Shared {
     /// The group has given this member its first assignment, if only an empty one.
     pub(crate) has_joined: AtomicBool,
     pub(crate) private_topics: PrivateTopics,
+    /// For the private topics.
+    pub(crate) client: Client,
+    pub(crate) releases: Releases,
+    /// Rings when an assignment has become void.
+    pub(crate) voided: Notify,
     pub(crate) lag_fall_per_second: Mutex<f64>,
     assignments: Mutex<BTreeMap<PartitionId, Arc<Assignment>>>,
     /// The partitions that an operator has paused.
@@ -51,15 +58,20 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub(crate) fn new(settings: Settings, threads: Threads, stop: CancellationToken) -> Self {
+        let held = Arc::<AtomicUsize>::default();
         Self {
-            pool: Mutex::new(Pool::new(settings.policy)).into(),
+            pool: Mutex::new(Pool::new(settings.policy, Stage::new(settings.memory, held.clone())))
+                .into(),
+            client: Client::new(settings.clone()),
+            releases: Releases::default(),
+            voided: Notify::new(),
             lease: Mutex::new(Lease::new(properties::session_timeout(&settings))),
             settings,
             threads,
             stop,
             publisher: OnceLock::new(),
             survey_now: Notify::new(),
-            held: Arc::default(),
+            held,
             skipped_by_sink: AtomicU64::new(0),
             rebalances: AtomicU64::new(0),
             has_joined: AtomicBool::new(false),
@@ -132,6 +144,7 @@ impl Shared {
             Effect::Receipts(receipts, records) => {
                 self.publish(Publish::Receipts(receipts, records))
             }
+            Effect::Release(id, kept_at) => self.releases.ask(id, kept_at),
             Effect::WakeAt(id, at) => {
                 let _ = self.assignment(id).map(|a| a.retries.cast(RetryMessage::WakeAt(at)));
             }
@@ -142,6 +155,11 @@ impl Shared {
             }
             Effect::SinkDown(_) => tracing::warn!("every call is failing, so records wait"),
             Effect::SinkUp => tracing::info!("the sink is back"),
+            Effect::Blocked(bad) => tracing::warn!(
+                "{} is {}, so its partition is paused until it is evicted or resumed",
+                bad.record.position(),
+                bad.class
+            ),
             Effect::BadRecord(bad) => self.fail(Error::BadRecord {
                 at: bad.record.position(),
                 class: bad.class.to_string(),
@@ -187,6 +205,18 @@ impl Shared {
         let cancelled = pool.cancel_overdue(self.now(), self.threads.can_cancel());
         self.release(pool, None);
         cancelled.into_iter().for_each(std::task::Waker::wake);
+    }
+
+    /// Has a partition, and all that share its lanes, start over from their last commits.
+    pub(crate) fn void(&self, assignment: &Assignment) {
+        for member in self.assignments().iter().filter(|other| other.source == assignment.source) {
+            member.is_void.store(true, Relaxed);
+        }
+        self.voided.notify_one();
+    }
+
+    pub(crate) fn has_void(&self) -> bool {
+        self.assignments.lock().values().any(|assignment| assignment.is_void.load(Relaxed))
     }
 
     /// Holds or releases a source partition, and its replays with it.

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use ractor::ActorRef;
 use rdkafka::Offset;
+use rdkafka::consumer::Consumer as _;
 use rdkafka::error::RDKafkaErrorCode;
 use tokio::time::{sleep, timeout};
 use weirline_core::Time;
@@ -15,7 +16,7 @@ use super::assignment::Assignment;
 use super::committer::{Flush, flush};
 use super::shared::Shared;
 use super::{blocking, guests};
-use crate::kafka::{Consumer, REQUEST_TIMEOUT, TopicPartition, log_id, offsets};
+use crate::kafka::{Consumer, REQUEST_TIMEOUT, TopicPartition, inspection, log_id, offsets};
 use crate::{Error, PartitionStart, State, Status};
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -48,6 +49,9 @@ pub(crate) async fn survey(shared: Arc<Shared>, consumer: Arc<Consumer>) -> Resu
             shared.private_topics.look_for(&shared.settings, &client, &sources)
         })
         .await;
+        if shared.settings.policy.rate_limit.is_some() {
+            count_partitions(&shared, &consumer).await;
+        }
         if !guests::unattached(&shared).is_empty() {
             shared.private_topics.unattached.notify_one();
         }
@@ -73,6 +77,19 @@ pub(crate) async fn survey(shared: Arc<Shared>, consumer: Arc<Consumer>) -> Resu
             );
         }
         stalled = stuck.is_some();
+    }
+}
+
+/// Partitions that are added make this member's share of the rate smaller.
+async fn count_partitions(shared: &Arc<Shared>, consumer: &Arc<Consumer>) {
+    let topics = shared.settings.topics.clone();
+    let count = move |consumer: &Consumer| {
+        let size = |topic: &String| consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT).ok();
+        let sizes = topics.iter().map(|topic| Some(inspection::partitions_in(&size(topic)?).len()));
+        sizes.map(|size| size.filter(|&size| size > 0)).sum::<Option<usize>>()
+    };
+    if let Some(count) = blocking(consumer, count).await {
+        shared.update(|scheduler, _| scheduler.set_group_partitions(count));
     }
 }
 
@@ -140,14 +157,16 @@ pub(crate) async fn stop_when_caught_up(
         sleep(Duration::from_millis(20)).await;
         let has_joined = shared.has_joined.load(Relaxed);
         let (assignments, now) = (shared.assignments(), shared.now());
-        let position =
-            |a: &Assignment| shared.pool.lock().scheduler.report(a.id, now).map(|r| r.position);
-        let is_done =
-            |a: &Arc<Assignment>| ends.get(&a.name).is_none_or(|&end| position(a) >= Some(end));
+        let is_done = |a: &Arc<Assignment>| {
+            let report = shared.pool.lock().scheduler.report(a.id, now);
+            report.is_some_and(|it| {
+                it.releasing == 0 && ends.get(&a.name).is_none_or(|&end| it.position >= end)
+            })
+        };
         let waits_for_others = assignments.len() < plan.len() && now < asked_at + INTERVAL / 4;
-        // Until it has joined, a bookmark may yet move the commits back.
-        let may_rewind = shared.settings.bookmarks.is_some() && !ends.is_empty() && !has_joined;
-        if may_rewind
+        // Until it has joined, a bookmark may yet move the commits back, or a hold need releasing.
+        let may_rewind = shared.settings.bookmarks.is_some() && !ends.is_empty();
+        if (!has_joined && (may_rewind || shared.settings.holds_keys()))
             || waits_for_others
             || !assignments.iter().all(is_done)
             || !flush(&committer).await

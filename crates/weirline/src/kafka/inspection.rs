@@ -189,7 +189,10 @@ impl Inspector {
         names: &[TopicPartition],
         start: Start,
     ) -> Result<Vec<PartitionStart>, Error> {
-        let started = Instant::now();
+        let open_transaction =
+            self.settings.transacts.then(|| properties::transaction_timeout(&self.settings));
+        let (started, patience) =
+            (Instant::now(), OFFSETS_WAIT + open_transaction.unwrap_or_default());
         let (commits, firsts, ends) = loop {
             let bounds = |which| offsets::bounds(&self.consumer, names, which, REQUEST_TIMEOUT);
             let answers = bounds(Offset::Beginning).and_then(|firsts| {
@@ -201,7 +204,7 @@ impl Inspector {
                 Err(error) if is_refusal(&error) => {
                     return Err(group_refused(&self.settings, &error));
                 }
-                Err(error) if started.elapsed() >= OFFSETS_WAIT => {
+                Err(error) if started.elapsed() >= patience => {
                     return Err(self.unreachable(&error));
                 }
                 Err(_) => std::thread::sleep(Duration::from_millis(100)),

@@ -11,9 +11,19 @@ use super::inspection::{DeadLetterTopic, Inspector, partitions_in, topic_error};
 use super::{REQUEST_TIMEOUT, broker_for};
 use crate::{Error, Payload};
 
-const FOR_EVER: &str = "-1";
+const FOR_EVER: Keeping<'_> = Keeping { policy: "delete", retention_ms: "-1" };
+const COMPACTED: Keeping<'_> = Keeping { policy: "compact", ..FOR_EVER };
+/// Compaction spares the newest segment, and each assignment reads all that is left.
+const COMPACTED_SEGMENT_BYTES: &str = "33554432";
 const HEADER_ROOM: u64 = 64 << 10;
 const MOST_DEAD_LETTER_PARTITIONS: usize = 12;
+
+/// How long a topic keeps its records.
+#[derive(Clone, Copy, PartialEq)]
+struct Keeping<'a> {
+    policy: &'a str,
+    retention_ms: &'a str,
+}
 
 impl Inspector {
     /// Nothing, if the broker does not say: reading configs needs a right of its own.
@@ -68,18 +78,41 @@ impl Inspector {
 
     /// It has a partition for each of the source's. Values that dead letters leave out pass through
     /// it, so then it keeps them no longer than the source does.
-    pub(crate) fn provide_replay_topic(&self, source: &str) -> Result<(), Error> {
+    pub(crate) fn provide_private_topic(&self, name: &str, source: &str) -> Result<(), Error> {
         let is_sensitive = self.settings.payload == Payload::Reference;
         let retention =
             is_sensitive.then(|| self.config(source, &["retention.ms"]).pop()?).flatten();
-        let (name, partitions) = (self.settings.replay_topic(source), self.size_of(source)?);
-        self.provide(&name, partitions.max(1), retention.as_deref().unwrap_or(FOR_EVER))
+        let keeping = retention
+            .as_deref()
+            .map_or(FOR_EVER, |retention_ms| Keeping { retention_ms, ..FOR_EVER });
+        self.provide(name, self.size_of(source)?.max(1), keeping)
+    }
+
+    pub(crate) fn provide_holds_topic(&self, source: &str) -> Result<(), Error> {
+        let name = self.settings.holds_topic(source);
+        self.provide(&name, self.size_of(source)?.max(1), COMPACTED)?;
+        match &self.config(&name, &["cleanup.policy"])[0] {
+            Some(policy) if policy != COMPACTED.policy => Err(unusable(
+                &name,
+                "could forget a held key. Set its cleanup.policy to compact".into(),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// How many retry topics `source` has, whatever the settings ask for now.
+    pub(crate) fn retry_stages(&self, source: &str) -> Result<usize, Error> {
+        let mut stages = 0;
+        while self.size_of(&self.settings.retry_topic(source, stages + 1))? > 0 {
+            stages += 1;
+        }
+        Ok(stages)
     }
 
     /// Creates or widens a topic, if need be, and waits until it can be used.
-    fn provide(&self, name: &str, partitions: usize, retention_ms: &str) -> Result<(), Error> {
+    fn provide(&self, name: &str, partitions: usize, keeping: Keeping<'_>) -> Result<(), Error> {
         match self.size_of(name)? {
-            0 => self.create(name, partitions, retention_ms, false)?,
+            0 => self.create(name, partitions, keeping, false)?,
             size if size < partitions => {
                 let more = NewPartitions::new(name, partitions);
                 let added = pollster::block_on(self.admin.create_partitions([&more], &options()));
@@ -90,6 +123,7 @@ impl Inspector {
                     )
                 })?;
             }
+            _ if keeping == COMPACTED => {}
             _ => return self.dead_letter_topic(name).map(drop),
         }
         let started = Instant::now();
@@ -104,9 +138,10 @@ impl Inspector {
         &self,
         name: &str,
         partitions: usize,
-        retention_ms: &str,
+        keeping: Keeping<'_>,
         dry_run: bool,
     ) -> Result<(), Error> {
+        let Keeping { policy, retention_ms } = keeping;
         let (mut replicas, mut largest) = (1, None::<u64>);
         for source in &self.settings.topics {
             let metadata = self.describe(source, Duration::ZERO)?;
@@ -119,16 +154,19 @@ impl Inspector {
         let size = largest.map(|bytes| (bytes + HEADER_ROOM).min(i32::MAX as u64).to_string());
         let mut topic =
             NewTopic::new(name, partitions as i32, TopicReplication::Fixed(replicas as i32))
-                .set("cleanup.policy", "delete")
+                .set("cleanup.policy", policy)
                 .set("retention.ms", retention_ms)
                 .set("retention.bytes", "-1");
         topic.config.extend(size.as_deref().map(|size| ("max.message.bytes", size)));
+        topic
+            .config
+            .extend((keeping == COMPACTED).then_some(("segment.bytes", COMPACTED_SEGMENT_BYTES)));
         let options = options().validate_only(dry_run);
         let created = pollster::block_on(self.admin.create_topics([&topic], &options));
         refusal(created, RDKafkaErrorCode::TopicAlreadyExists).map_err(|cause| {
             let advice = format!(
                 "does not exist, and cannot be created: {cause}. Create it, with {partitions} \
-                 partitions, cleanup.policy=delete and retention.ms={retention_ms}, or let this \
+                 partitions, cleanup.policy={policy} and retention.ms={retention_ms}, or let this \
                  client do so"
             );
             unusable(name, advice)

@@ -10,6 +10,7 @@ pub(crate) mod properties;
 #[allow(unsafe_code)]
 pub(crate) mod raw;
 pub(crate) mod reader;
+pub(crate) mod transactions;
 
 use std::fmt;
 use std::sync::Arc;

@@ -89,6 +89,13 @@ pub(crate) fn committed(
 
 /// Blocks until the broker answers, for as long as the client keeps trying.
 pub(crate) fn commit(consumer: &Consumer, commits: &[(TopicPartition, Commit)]) -> KafkaResult<()> {
+    consumer.commit(&commit_list(consumer, commits)?, CommitMode::Sync)
+}
+
+pub(crate) fn commit_list(
+    consumer: &Consumer,
+    commits: &[(TopicPartition, Commit)],
+) -> KafkaResult<TopicPartitionList> {
     // Having lost its partitions, the client commits as a non-member, which an empty group allows.
     if consumer.assignment_lost() {
         return Err(KafkaError::ConsumerCommit(RDKafkaErrorCode::AssignmentLost));
@@ -98,5 +105,5 @@ pub(crate) fn commit(consumer: &Consumer, commits: &[(TopicPartition, Commit)]) 
     for (mut element, (_, commit)) in list.elements().into_iter().zip(commits) {
         element.set_metadata(String::from_utf8_lossy(&commit.metadata));
     }
-    consumer.commit(&list, CommitMode::Sync)
+    Ok(list)
 }

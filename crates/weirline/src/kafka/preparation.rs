@@ -12,14 +12,15 @@ use super::offsets::{self, Commit, NO_EPOCH};
 use super::{TopicPartition, log_id};
 use crate::engine::guests::PrivateTopics;
 use crate::settings::Settings;
-use crate::{Error, Failure, LedgerPosition, PartitionStart, Position, ResumeFrom, Start};
+use crate::{Client, Error, Failure, LedgerPosition, PartitionStart, Position, ResumeFrom, Start};
 
 /// Blocks, and says where the run starts.
 pub(crate) fn prepare(
-    settings: &Settings,
+    client: &Client,
     private_topics: &PrivateTopics,
     stop: &CancellationToken,
 ) -> Result<Vec<PartitionStart>, Error> {
+    let settings = &client.settings;
     let inspector = Inspector::connect(settings)?;
     let mut found = inspector.inspect(false);
     if let Some(error) = found.errors.first() {
@@ -64,6 +65,15 @@ pub(crate) fn prepare(
         }
     }
 
+    found
+        .partitions
+        .iter()
+        .rev()
+        .try_for_each(|partition| client.provide_for(&partition.name()))?;
+    for source in &settings.topics {
+        let stages = inspector.retry_stages(source)?.max(settings.topic_delays.len());
+        private_topics.stages.fetch_max(stages, std::sync::atomic::Ordering::Relaxed);
+    }
     let sources: Vec<_> = found.partitions.iter().map(PartitionStart::name).collect();
     private_topics.look_for(settings, &inspector.consumer, &sources);
     let guests: Vec<_> =

@@ -35,7 +35,7 @@ const RESERVED: &[(&str, &[&str], &str)] = &[
         "a dead letter counts only once every replica has it",
     ),
     ("delivery.report.only.error", &["false"], "a dead letter counts only once it is confirmed"),
-    ("transactional.id", &[], "the engine's producer does not use transactions"),
+    ("transactional.id", &[], "each member has its own, from the group and group.instance.id"),
 ];
 
 /// Offered as corrections.
@@ -108,6 +108,10 @@ fn fault_of(name: &str, value: &str) -> Option<String> {
 }
 
 fn conflict(settings: &Settings, name: &str) -> Option<String> {
+    if name == "isolation.level" && settings.transacts {
+        let is_safe = consumer_property(settings, name) == Some("read_committed");
+        return (!is_safe).then(|| "exactly-once delivery needs read_committed".into());
+    }
     let classic_only =
         ["session.timeout.ms", "heartbeat.interval.ms", "partition.assignment.strategy"];
     if !is_classic(settings) {
@@ -212,6 +216,31 @@ pub(crate) fn producer(settings: &Settings) -> ClientConfig {
     ];
     let mut config = client(settings, &defaults.map(|(k, v)| (k, v.into())), &BTreeMap::new());
     config.set("acks", "all");
+    config
+}
+
+/// What a member that has died leaves open ends before the group has given its partitions away.
+pub(crate) fn transaction_timeout(settings: &Settings) -> Duration {
+    let set = settings.properties.get("transaction.timeout.ms").and_then(|ms| ms.parse().ok());
+    let default =
+        (session_timeout(settings) * 2 / 3).clamp(Duration::from_secs(2), Duration::from_secs(60));
+    set.map_or(default, Duration::from_millis)
+}
+
+pub(crate) fn transactional_producer(settings: &Settings) -> ClientConfig {
+    let random = || format!("{:016x}", fastrand::u64(..));
+    let member = consumer_property(settings, "group.instance.id").map_or_else(random, String::from);
+    let mut config = producer(settings);
+    config.set("transactional.id", format!("weirline-{}-{member}", settings.group));
+    config.set("transaction.timeout.ms", transaction_timeout(settings).as_millis().to_string());
+    // The client then takes the transaction's, which is the most that it allows.
+    config.remove("message.timeout.ms").remove("delivery.timeout.ms");
+    if !["linger.ms", "queue.buffering.max.ms"]
+        .iter()
+        .any(|name| settings.properties.contains_key(*name))
+    {
+        config.set("linger.ms", "2");
+    }
     config
 }
 

@@ -38,9 +38,6 @@ impl Reader {
         offsets: Range<i64>,
         mut each: impl FnMut(Record) -> Result<(), E>,
     ) -> Result<(), E> {
-        if offsets.is_empty() {
-            return Ok(());
-        }
         let failed =
             |why: &dyn std::fmt::Display| Error::Kafka(format!("cannot read {name}: {why}"));
         let parker = Parker::new();

@@ -1,0 +1,160 @@
+//! Writes records and a commit in one transaction. Every call blocks.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rdkafka::consumer::ConsumerGroupMetadata;
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::producer::Producer as _;
+use rdkafka::{ClientConfig, TopicPartitionList};
+
+use super::producer::{self, Client, MOST_IN_FLIGHT, SendError};
+use super::properties;
+use crate::settings::Settings;
+use crate::{Error, Output};
+
+/// A transaction that has not committed, or may not have.
+pub(crate) struct Failed {
+    pub(crate) error: KafkaError,
+    /// Which topic did not store an output, and why, if that was the cause.
+    pub(crate) refusal: Option<String>,
+    /// The outputs that their topics can never take, by their places.
+    pub(crate) unfit: Vec<(usize, SendError)>,
+}
+
+pub(crate) struct Transactor {
+    config: ClientConfig,
+    timeout: Duration,
+    client: Option<Client>,
+}
+
+impl Transactor {
+    pub(crate) fn connect(settings: &Settings) -> Result<Self, Error> {
+        let (config, timeout) = (
+            properties::transactional_producer(settings),
+            properties::transaction_timeout(settings),
+        );
+        let client = producer::connect(&config)?;
+        // A new cluster makes its transaction log when it is first asked.
+        client.init_transactions(timeout.max(6 * super::REQUEST_TIMEOUT)).map_err(|error| {
+            Error::Kafka(format!(
+                "the brokers allow no transaction: {error}. Check the ACLs for transactional ids that start with \
+                 \"weirline-{}-\", and that transaction.state.log.replication.factor suits the cluster",
+                settings.group
+            ))
+        })?;
+        Ok(Self { config, timeout, client: Some(client) })
+    }
+
+    /// A new producer with the same id fences the old one off, and ends what that has left open.
+    fn client(&mut self) -> KafkaResult<Client> {
+        if let Some(client) = &self.client {
+            return Ok(client.clone());
+        }
+        let client: Client = self.config.create_with_context(Default::default())?;
+        client.init_transactions(self.timeout)?;
+        Ok(self.client.insert(client).clone())
+    }
+
+    /// A client that has had a record refused fails its next transaction too, so it is replaced.
+    fn abort(&mut self) {
+        if self.client.take().is_some_and(|client| client.abort_transaction(self.timeout).is_err())
+        {
+            // If this fails, the brokers end the transaction at its timeout.
+            let _ = self.client();
+        }
+    }
+
+    /// `commit` is asked once the outputs are stored.
+    pub(crate) fn transact(
+        &mut self,
+        outputs: &[&Output],
+        commit: impl FnOnce() -> KafkaResult<(TopicPartitionList, ConsumerGroupMetadata)>,
+    ) -> Result<(), Failed> {
+        let (timeout, mut suspects, mut refusal) = (self.timeout, Vec::new(), None);
+        let outcome = self.client().and_then(|client| {
+            client.begin_transaction()?;
+            let failures = send(&client, outputs);
+            suspects
+                .extend(failures.iter().filter(|(_, why)| why.is_unfit()).map(|&(place, _)| place));
+            if let Some((place, why)) = failures.iter().min_by_key(|(_, why)| !why.is_unfit()) {
+                refusal =
+                    Some(format!("\"{}\" does not take an output: {why}", outputs[*place].topic));
+                return Err(KafkaError::Canceled);
+            }
+            let (offsets, group) = commit()?;
+            client.send_offsets_to_transaction(&offsets, &group, timeout)?;
+            client.commit_transaction(timeout)
+        });
+        outcome.map_err(|error| {
+            self.abort();
+            Failed {
+                error,
+                refusal,
+                unfit: self.single_out(outputs, &suspects).unwrap_or_default(),
+            }
+        })
+    }
+
+    /// The broker refuses whole batches, so each suspect is tried alone, in transactions that abort.
+    fn single_out(
+        &mut self,
+        outputs: &[&Output],
+        suspects: &[usize],
+    ) -> KafkaResult<Vec<(usize, SendError)>> {
+        let (mut unfit, mut left) = (Vec::new(), suspects.iter().peekable());
+        while left.peek().is_some() {
+            let client = self.client()?;
+            client.begin_transaction()?;
+            let failure =
+                left.find_map(|&place| Some((place, send(&client, &[outputs[place]]).pop()?.1)));
+            self.abort();
+            match failure {
+                Some((_, why)) if !why.is_unfit() => return Ok(unfit),
+                failure => unfit.extend(failure),
+            }
+        }
+        if unfit.is_empty() && !suspects.is_empty() {
+            // Each fits, so the topic takes less at once than a batch holds.
+            let together: usize = suspects.iter().map(|&place| outputs[place].size()).sum();
+            let before = self
+                .config
+                .get("batch.size")
+                .and_then(|size| size.parse().ok())
+                .unwrap_or(1_000_000);
+            self.config.set("batch.size", (together.min(before) / 2).max(1).to_string());
+        }
+        Ok(unfit)
+    }
+}
+
+/// Gives those that were not stored. It sends no more once one has failed.
+fn send(client: &Client, outputs: &[&Output]) -> Vec<(usize, SendError)> {
+    let (mut unsent, mut in_flight, mut failures) =
+        (outputs.iter().enumerate(), VecDeque::new(), Vec::new());
+    loop {
+        while failures.is_empty()
+            && in_flight.len() < 4 * MOST_IN_FLIGHT as usize
+            && let Some((place, output)) = unsent.next()
+        {
+            match client.send_result(output.for_client()) {
+                Ok(delivery) => in_flight.push_back((place, delivery)),
+                Err((error, _))
+                    if error.rdkafka_error_code()
+                        == Some(RDKafkaErrorCode::MessageSizeTooLarge) =>
+                {
+                    failures.push((place, SendError::TooLarge));
+                }
+                Err((error, _)) => failures.push((place, SendError::Refused(error))),
+            }
+        }
+        let Some((place, delivery)) = in_flight.pop_front() else { return failures };
+        let report = pollster::block_on(delivery).map_err(|_| SendError::Unconfirmed);
+        failures.extend(
+            report
+                .and_then(|report| producer::stored_at(client, report))
+                .err()
+                .map(|why| (place, why)),
+        );
+    }
+}
