@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::sleep;
 
 use parking_lot::Mutex;
+use weirline::{State, Status};
 use weirline_testkit::{
     Cluster, ClusterOptions, HttpServer, Message, Place, Process, Request, Stored, Verdict,
     wait_until,
@@ -166,6 +167,16 @@ fn unleash(
     }
 }
 
+fn evict_what_pauses(member: &Process) {
+    let url = address_in(member);
+    let status: Status = serde_json::from_str(&get(&format!("{url}/status")).unwrap().1).unwrap();
+    for it in status.partitions.into_iter().filter(|it| it.state == State::Paused) {
+        let (partition, offset) = (it.partition, it.blocked_by.map_or(-1, |by| by.offset));
+        let command = format!("evict --admin {url} --partition {partition} --offset {offset}");
+        weirline(&command).output().unwrap();
+    }
+}
+
 #[track_caller]
 fn assert_in_order(verdict: &Verdict, faults: usize) {
     println!("{faults} faults: {verdict}");
@@ -196,10 +207,10 @@ fn nothing_is_lost_or_reordered() {
 }
 
 #[test]
-fn held_keys_retry_topics_and_transactions_keep_their_promises() {
+fn every_policy_keeps_its_promises() {
     let (size, mut cluster) = (scaled((6, 24_000), (36, 216_000)), three_brokers());
-    let [holding, postponing, transacting] =
-        [(); 3].map(|()| Rig::on(cluster.client(), PARTITIONS, &[]));
+    let [holding, postponing, transacting, pausing] =
+        [(); 4].map(|()| Rig::on(cluster.client(), PARTITIONS, &[]));
 
     // A bad record is mended a round after its own, so that its key's next ones follow it.
     static MENDED_BELOW: AtomicUsize = AtomicUsize::new(0);
@@ -220,10 +231,16 @@ fn held_keys_retry_topics_and_transactions_keep_their_promises() {
     transacting.kafka.create("clean", 3, &[]);
     let transactions =
         "sink.kafka = { topic = 'clean', delivery = 'exactly_once' }\nprocessing.rate_limit = 1500";
+    let picky = serve(&pausing, |_| Some(422));
+    let pauses = format!(
+        "{}\nprocessing.concurrency = {CONCURRENCY}\ndead_letter.policy = 'pause_partition'",
+        into(&picky)
+    );
     let mut groups = [
         Group::start(&holding, 2, holds.clone()),
         Group::start(&postponing, 2, retries),
         Group::start(&transacting, 2, transactions.into()),
+        Group::start(&pausing, 2, pauses),
     ];
     let review = |mended_below| {
         MENDED_BELOW.store(mended_below, SeqCst);
@@ -245,6 +262,14 @@ fn held_keys_retry_topics_and_transactions_keep_their_promises() {
         followers.filter(|letter| letter.header("x-error-class") == Some("HeldKey")).count(),
         0
     );
+
+    assert!(pausing.dead_letters().is_empty());
+    wait_until("every eviction", || {
+        groups[3].members.iter().for_each(evict_what_pauses);
+        pausing.committed() == pausing.kafka.ends(&pausing.topic)
+    });
+    assert_in_order(&pausing.verdict(), size.0);
+    assert_eq!(pausing.checker.applied(), (0..size.1).filter(|&n| !is_bad(n)).count());
 
     wait_until("every retry", || postponing.verdict().lost.is_empty());
     let first_stage = format!("{}.{}.retry-1", postponing.group, postponing.topic);

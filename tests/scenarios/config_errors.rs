@@ -56,13 +56,6 @@ url = "localhost:8080"
 }
 
 #[test]
-fn a_setting_whose_feature_is_not_built_is_refused() {
-    let (code, report) = check(format!("{GOOD}[admin]\nlisten = '127.0.0.1:9464'"));
-    assert_eq!(code, Some(2));
-    assert_mentions(&report, &["is not available in this version", "has 1 problem"]);
-}
-
-#[test]
 fn no_secret_shows_in_a_report() {
     for lines in [
         "[kafka.properties]\n\"sasl.password\" = \"hunter2",

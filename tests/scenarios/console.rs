@@ -1,7 +1,7 @@
 //! The console, in real Chromium, and what it refuses.
 
 use reqwest::blocking::Client;
-use weirline_testkit::{Browser, Message, Process, wait_for, wait_until};
+use weirline_testkit::{Browser, Message, Process, wait_until};
 
 use crate::review_rig::*;
 use crate::rig::*;
@@ -9,13 +9,6 @@ use crate::sql_rig::*;
 
 const HOSTILE: &str = "<img src=x onerror=window.pwned=1>";
 const RULES: &str = "[validate.fields]\n'sum.cents' = { type = 'integer', min = 0 }\n";
-
-pub(crate) fn address_in(process: &Process) -> String {
-    wait_for("the console", || {
-        let said = process.stdout() + &process.stderr();
-        Some(said.split_once("console is at ")?.1.split_once('\n')?.0.into())
-    })
-}
 
 #[test]
 fn a_reviewer_finds_corrects_replays_and_discards_with_mouse_and_keyboard() {

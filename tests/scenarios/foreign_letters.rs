@@ -9,7 +9,7 @@ use crate::review_rig::*;
 use crate::rig::*;
 use crate::sql_rig::*;
 
-const LIBRARIES: [&str; 3] = [
+pub(crate) const LIBRARIES: [&str; 3] = [
     "org.apache.kafka:kafka-clients:4.3.2",
     "org.apache.kafka:connect-runtime:4.3.2",
     "org.springframework.kafka:spring-kafka:4.1.3",

@@ -6,7 +6,6 @@ use parking_lot::Mutex;
 use weirline::{DeadLetterPolicy, Failure, Record, Status};
 use weirline_testkit::{Browser, Kafka, Message, wait_until};
 
-use crate::console::address_in;
 use crate::review_rig::*;
 use crate::rig::*;
 use crate::sql_rig::*;

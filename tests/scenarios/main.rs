@@ -4,6 +4,7 @@
 //! With `WEIRLINE_TEST_FULL` set, the long scenarios run at full length.
 
 mod acknowledgement;
+mod admin;
 mod audit;
 mod backpressure;
 mod batches;
@@ -14,6 +15,7 @@ mod commit_metadata;
 mod config_errors;
 mod console;
 mod dead_letters;
+mod drills;
 mod embedding;
 mod exactly_once;
 mod foreign_letters;
@@ -32,8 +34,11 @@ mod retry_topics;
 mod review_rig;
 mod review_store;
 mod rig;
+mod security;
 mod sql_outages;
 mod sql_rig;
 mod sql_rows;
+mod takeover;
+mod traces;
 mod transactions;
 mod validation;

@@ -203,6 +203,12 @@ impl Rig {
         places
     }
 
+    /// Produces records whose timestamps are so many minutes ago.
+    pub(crate) fn send_aged(&self, minutes: i64, messages: &[Message]) {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as i64;
+        Kafka::produce_as_of(&self.producer, &self.topic, messages, Some(now - minutes * 60_000));
+    }
+
     /// Records that take turns over `keys` keys, which take turns over the partitions.
     pub(crate) fn messages(
         &self,
@@ -361,6 +367,22 @@ pub(crate) fn weirline(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_weirline-under-test"));
     command.args(arguments.split_whitespace()).env_remove("RUST_LOG");
     command
+}
+
+/// Where a process says that its admin port or its console is.
+#[track_caller]
+pub(crate) fn address_in(process: &Process) -> String {
+    wait_for("its port", || {
+        let said = process.stdout() + &process.stderr();
+        Some(format!("http://{}", said.split_once(" is at http://")?.1.split_once(['\n', '"'])?.0))
+    })
+}
+
+/// The status code and the body.
+pub(crate) fn get(url: &str) -> Option<(u16, String)> {
+    let answer =
+        reqwest::blocking::Client::builder().no_proxy().build().unwrap().get(url).send().ok()?;
+    Some((answer.status().as_u16(), answer.text().ok()?))
 }
 
 pub(crate) fn origins(letters: &[Stored]) -> Vec<Place> {

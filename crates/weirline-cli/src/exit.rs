@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::process::ExitCode;
 
-use crate::terminal::printable;
+use crate::terminal::{self, printable};
 
 pub(crate) const CODES: &str = "Exit codes: 0 done, 1 failed while running, 2 bad usage or config, \
                                 3 a check failed or the stop policy met a bad record.";
@@ -36,7 +36,10 @@ impl Exit {
     }
 
     pub(crate) fn report(self) -> ExitCode {
-        if self.code != 0 {
+        if self.code != 0 && terminal::logs_json() {
+            terminal::start_logging("error", indicatif::ProgressBar::hidden());
+            tracing::error!(exit_code = self.code, "{}", self.text.trim_start_matches("error: "));
+        } else if self.code != 0 {
             eprintln!("{}", self.text);
         }
         self.code.into()

@@ -3,6 +3,8 @@
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
+use weirline::{Grant, OwnTopic, Resource};
+
 use crate::config::Config;
 use crate::exit::Exit;
 
@@ -28,15 +30,77 @@ pub(crate) struct Options {
 enum Print {
     /// The tables of the ledger and the review store, and the grants
     Sql,
+    /// Commands that create Weirline's own topics; this asks the brokers about the sources
+    Topics,
+    /// Commands that grant its ACLs
+    Acls,
+}
+
+const TOOL_OPTIONS: &str = r#"--bootstrap-server "$BROKERS" ${CONFIG:+--command-config "$CONFIG"}"#;
+
+/// With `=`, a name that starts with a hyphen is no option.
+fn option(name: &str, value: &str) -> String {
+    format!(" --{name}={}", shlex::try_quote(value).expect("the config refuses a NUL in a name"))
+}
+
+fn topics(config: &Config) -> Result<String, Exit> {
+    let command = |OwnTopic { name, partitions, replicas, config, .. }: OwnTopic| {
+        let config: String = config
+            .iter()
+            .map(|(name, value)| option("config", &format!("{name}={value}")))
+            .collect();
+        let topic = option("topic", &name);
+        format!(
+            "kafka-topics.sh {TOOL_OPTIONS} --create --if-not-exists{topic} --partitions={partitions} --replication-factor={replicas}{config}\n"
+        )
+    };
+    let commands: String = config.engine.client().own_topics()?.into_iter().map(command).collect();
+    Ok(format!(
+        "# Set BROKERS, and CONFIG to a file of client properties if the cluster needs one.\n{commands}"
+    ))
+}
+
+fn acls(config: &Config) -> String {
+    let command = |Grant { resource, operations }| {
+        let resource = match resource {
+            Resource::Topic(name) => option("topic", &name),
+            Resource::Group(name) => option("group", &name),
+            Resource::TransactionalIds(start) => {
+                option("transactional-id", &start) + " --resource-pattern-type=prefixed"
+            }
+        };
+        let operations: String = operations.iter().map(|name| option("operation", name)).collect();
+        format!(
+            "kafka-acls.sh {TOOL_OPTIONS} --add --allow-principal \"$PRINCIPAL\"{resource}{operations}\n"
+        )
+    };
+    let grants = config
+        .engine
+        .client()
+        .grants()
+        .into_iter()
+        .chain(config.sink.grant())
+        .chain(config.recovery().grants());
+    let commands: String = grants.map(command).collect();
+    format!(
+        "# Set BROKERS, PRINCIPAL (such as User:billing), and CONFIG to a file of client properties.\n\
+         # Create and Alter can be left out if the topics of `init --print topics` exist.\n{commands}"
+    )
 }
 
 pub(crate) fn write(path: &Path, options: &Options) -> Result<(), Exit> {
-    if let Some(Print::Sql) = options.print {
+    if let Some(what) = options.print {
         let config = Config::load(path)?;
-        let parts = [config.sink.setup_sql(), config.recovery.store.setup_sql()];
-        let sql = parts.into_iter().flatten().reduce(|sink, store| sink + &store);
-        let sql = sql.ok_or_else(|| Exit::usage("the config has no SQL sink"))?;
-        return Ok(std::io::stdout().write_all(sql.as_bytes())?);
+        let text = match what {
+            Print::Sql => {
+                let parts = [config.sink.setup_sql(), config.recovery.store.setup_sql()];
+                let sql = parts.into_iter().flatten().reduce(|sink, store| sink + &store);
+                sql.ok_or_else(|| Exit::usage("the config has no SQL sink"))?
+            }
+            Print::Topics => topics(&config)?,
+            Print::Acls => acls(&config),
+        };
+        return Ok(std::io::stdout().write_all(text.as_bytes())?);
     }
     let mut values = [&options.brokers, &options.topic, &options.group].into_iter();
     let mut quoted = || values.next().map(|text| toml::Value::from(text.as_str()).to_string());

@@ -1,11 +1,10 @@
 //! `weirline recover`
 
-use std::net::SocketAddr;
 use std::path::Path;
 
-use weirline_recovery::{Console, Error};
+use weirline_recovery::Console;
 
-use crate::config::{Config, DEFAULT_LISTEN};
+use crate::config::Config;
 use crate::exit::Exit;
 use crate::run::{self, Until};
 
@@ -18,8 +17,7 @@ pub(crate) struct Options {
 pub(crate) fn serve(path: &Path, Options { until }: &Options) -> Result<(), Exit> {
     let config = Config::load(path)?;
     let (recovery, progress) = (config.recovery(), run::start_logging());
-    let settings = &config.recovery;
-    let open = || open_console(settings.listen, settings.token.as_deref(), &settings.hosts);
+    let open = || config.recovery.console.bind(Console::bind);
     let console = (!until.until_caught_up).then(open).transpose()?;
     tracing::info!("the review store is {:?}", recovery.store());
     if let Some(console) = &console {
@@ -34,26 +32,5 @@ pub(crate) fn serve(path: &Path, Options { until }: &Options) -> Result<(), Exit
             },
         };
         Ok(outcome?)
-    })
-}
-
-/// If the default port is taken, as by another replica, any free one will do.
-pub(crate) fn open_console(
-    listen: Option<SocketAddr>,
-    token: Option<&str>,
-    hosts: &[String],
-) -> Result<Console, Error> {
-    let address = listen.unwrap_or(DEFAULT_LISTEN);
-    let bound = match Console::bind(address, token, hosts) {
-        Err(Error::Io(_)) if listen.is_none() => {
-            Console::bind((address.ip(), 0).into(), token, hosts)
-        }
-        bound => bound,
-    };
-    bound.map_err(|why| {
-        std::io::Error::other(format!(
-            "the console cannot listen on {address}: {why}; set recovery.listen"
-        ))
-        .into()
     })
 }

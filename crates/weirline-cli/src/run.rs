@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanCount, HumanDuration, ProgressBar};
 use tokio::signal::unix::{SignalKind, signal};
 use weirline::{Builder, Handle, ResumeFrom, Status};
+use weirline_admin::Port;
 
 use crate::config::{Config, parse_duration};
 use crate::exit::Exit;
@@ -43,7 +44,7 @@ enum Resume {
 }
 
 pub(crate) fn consume(path: &Path, options: &Options) -> Result<(), Exit> {
-    let Config { mut engine, sink, rules, .. } = Config::load(path)?;
+    let Config { mut engine, sink, rules, admin, .. } = Config::load(path)?;
     let progress = start_logging();
     engine = match options.resume_from {
         Some(Resume::Ledger) => engine.resume_from(ResumeFrom::Ledger),
@@ -51,7 +52,14 @@ pub(crate) fn consume(path: &Path, options: &Options) -> Result<(), Exit> {
         None => engine,
     };
     engine = rules.into_iter().fold(engine, |engine, rules| rules.apply_to(engine));
-    options.until.run(engine, &progress, async |engine| Ok(sink.run(engine).await?))
+    #[cfg(feature = "otlp")]
+    let (engine, _exporter) = crate::otlp::export(engine)?;
+    let port = admin.bind(|address, token, hosts| Port::bind("admin", address, token, hosts))?;
+    tracing::info!("the admin port is at http://{}", port.address()?);
+    options.until.run(engine, &progress, async |engine| {
+        tokio::spawn(weirline_admin::serve(port, engine.handle()));
+        Ok(sink.run(engine).await?)
+    })
 }
 
 /// Gives the progress line, which draws only on a terminal.
@@ -118,7 +126,7 @@ async fn supervise(
     cut_short.map_or(Ok(()), |why| Err(Exit::failed(format!("not caught up in time: {why}"))))
 }
 
-fn counts(status: &Status) -> String {
+pub(crate) fn counts(status: &Status) -> String {
     let [applied, dead, skipped] =
         [status.applied, status.dead_lettered, status.skipped].map(HumanCount);
     format!("{applied} applied, {dead} dead-lettered, {skipped} skipped")
@@ -130,7 +138,7 @@ fn progress_line(status: &Status, rate: f64) -> String {
     }
     let (lag, rate) = (HumanCount(status.lag), HumanCount(rate as u64));
     let left =
-        status.catch_up_seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        status.flow.catch_up_seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let left =
         left.filter(|left| !left.is_zero()).map(|left| format!(" ({:#})", HumanDuration(left)));
     format!("{}: {rate}/s, lag {lag}{}, {}", status.state, left.unwrap_or_default(), counts(status))

@@ -3,7 +3,7 @@
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
-use weirline::{Builder, Failure};
+use weirline::{Builder, Failure, Grant};
 use weirline_sinks::{
     Books, HttpSink, KafkaSink, PostgresSink, SqlOptions, SqliteSink, StdoutSink,
 };
@@ -84,6 +84,10 @@ impl Sink {
             Self::Sqlite(sink) => Some(sink.books(key, sum)),
             _ => None,
         }
+    }
+
+    pub(crate) fn grant(&self) -> Option<Grant> {
+        if let Self::Kafka(sink) = self { Some(sink.grant()) } else { None }
     }
 
     pub(crate) fn setup_sql(&self) -> Option<String> {

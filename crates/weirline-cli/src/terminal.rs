@@ -1,21 +1,36 @@
 //! Tables on standard output, and the logs and progress that share standard error.
 
 use std::io::{IsTerminal, Write};
+use std::sync::OnceLock;
 
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
 use tracing_subscriber::EnvFilter;
 use weirline_rules::{Cause, Causes};
 
-/// Logs to standard error, around `progress`. `RUST_LOG` overrides the `default` filter.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    /// One object a line
+    Json,
+}
+
+pub(crate) static LOG_FORMAT: OnceLock<LogFormat> = OnceLock::new();
+
+pub(crate) fn logs_json() -> bool {
+    LOG_FORMAT.get() == Some(&LogFormat::Json)
+}
+
+/// Logs to standard error, around `progress`. `RUST_LOG` overrides the `default` filter. Only the
+/// first call counts.
 pub(crate) fn start_logging(default: &str, progress: ProgressBar) {
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(default));
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_ansi(has_colour())
-        .with_writer(move || Around(progress.clone()))
-        .init();
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
+    let logs = logs.with_writer(move || Around(progress.clone()));
+    let _ = match logs_json() {
+        true => logs.json().flatten_event(true).try_init(),
+        false => logs.with_ansi(has_colour()).try_init(),
+    };
 }
 
 pub(crate) fn has_colour() -> bool {
@@ -38,6 +53,21 @@ impl Write for Around {
 pub(crate) fn printable(text: &str) -> String {
     let turns_text_around = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.replace(|c: char| c.is_control() || turns_text_around(c), " ")
+}
+
+/// Such as `5m` or `3d`.
+pub(crate) fn roughly(seconds: i64) -> String {
+    let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
+    let (size, unit) = units.into_iter().find(|(size, _)| seconds >= 2 * size).unwrap_or((1, 's'));
+    format!("{}{unit}", seconds / size)
+}
+
+/// Cut to fit a table's cell.
+pub(crate) fn shortened(message: &str) -> String {
+    match message.char_indices().nth(70) {
+        Some((at, _)) => format!("{}...", &message[..at]),
+        None => message.into(),
+    }
 }
 
 /// Prints a result. A reader that has gone does not change the exit code.

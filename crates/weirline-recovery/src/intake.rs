@@ -36,7 +36,7 @@ impl Recovery {
     /// The engine of the recovery group, `<group>.recovery`. Say when it is to stop, and give it to
     /// [`run`](Self::run).
     pub fn engine(&self) -> Builder {
-        let engine = self.client.engine(format!("{}.recovery", self.group()));
+        let engine = self.client.engine(self.recovery_group());
         let topics = self.dead_letter_topics().into_iter().chain([self.client.review_topic()]);
         let recovery = self.clone();
         topics

@@ -36,7 +36,7 @@ mod store;
 
 use std::sync::Arc;
 
-use weirline::{Builder, Client, Failure};
+use weirline::{Builder, Client, Failure, Grant, Resource};
 use weirline_rules::Rules;
 
 pub use actions::{Act, Progress};
@@ -125,6 +125,19 @@ impl Recovery {
     /// The group whose dead letters these are.
     pub fn group(&self) -> &str {
         self.client.group()
+    }
+
+    /// The rights that it needs beyond [those of the engine](Client::grants).
+    pub fn grants(&self) -> Vec<Grant> {
+        let group =
+            (!self.dead_letter_topics().is_empty()).then(|| Resource::Group(self.recovery_group()));
+        let resources =
+            group.into_iter().chain(self.more_topics.iter().cloned().map(Resource::Topic));
+        resources.map(|resource| Grant { resource, operations: &["Read"] }).collect()
+    }
+
+    fn recovery_group(&self) -> String {
+        format!("{}.recovery", self.group())
     }
 
     /// Where they are kept.

@@ -14,6 +14,9 @@ use crate::{Body, envelope};
 const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 const TOMBSTONE: HeaderName = HeaderName::from_static("weirline-tombstone");
 const SET_BY_THE_SINK: [&str; 3] = ["idempotency-key", "content-length", "transfer-encoding"];
+const TRACE_CONTEXT: [&str; 2] = ["traceparent", "tracestate"];
+/// What the W3C asks every receiver to take.
+const LONGEST_TRACE_CONTEXT: usize = 512;
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(60);
 /// An answer is read so that its connection can be reused, unless it is this long or slow.
 const LONGEST_ANSWER: (usize, Duration) = (64 << 10, Duration::from_secs(1));
@@ -156,6 +159,15 @@ impl Endpoint {
             .insert(IDEMPOTENCY_KEY, idempotency_key(&records).try_into().map_err(Failure::fatal)?);
         if self.options.max_records == 1 && records[0].value().is_none() {
             headers.insert(TOMBSTONE, HeaderValue::from_static("true"));
+        }
+        for name in TRACE_CONTEXT {
+            let shared = records[0]
+                .header(name)
+                .filter(|&first| records.iter().all(|it| it.header(name) == Some(first)));
+            let value = shared
+                .filter(|value| value.len() <= LONGEST_TRACE_CONTEXT)
+                .and_then(|value| HeaderValue::from_bytes(value).ok());
+            headers.extend(value.map(|value| (HeaderName::from_static(name), value)));
         }
         match self.client.execute(request).await {
             Ok(response) => self.judge(response).await,

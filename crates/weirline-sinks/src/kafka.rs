@@ -4,7 +4,7 @@ use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
-use weirline::{Builder, Error, Forwarder, Output};
+use weirline::{Builder, Error, Forwarder, Grant, Output, Resource};
 
 use crate::Delivery;
 
@@ -38,6 +38,11 @@ impl KafkaSink {
                 engine.transactions().commit_interval(Duration::from_millis(100))
             }
         }
+    }
+
+    /// The right that it needs beyond the engine's.
+    pub fn grant(&self) -> Grant {
+        Grant { resource: Resource::Topic(self.topic.clone()), operations: &["Write"] }
     }
 
     /// Checks the topic. It blocks for a few seconds at most.

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use crate::calls::handler::{Batch, BlockingBatch, BlockingSingle, Emitting, Handler, Single};
 use crate::kafka::inspection::{self, Inspection};
+use crate::oauth::Tokens;
 use crate::settings::{FOREVER, Settings};
 use crate::{
-    Client, DeadLetterPolicy, Error, Failure, Handle, LedgerPosition, OnGap, Ordering, Output,
-    Payload, Position, Problem, Record, ResumeFrom, Screen, Start, Tombstones, engine,
+    Client, DeadLetterPolicy, Error, Failure, Handle, LedgerPosition, OAuthToken, OnGap, Ordering,
+    Output, Payload, Position, Problem, Record, ResumeFrom, Screen, Start, Tombstones, engine,
 };
 
 /// The consumer engine. Start with [`Engine::builder`].
@@ -57,6 +58,16 @@ impl Builder {
     pub fn consumer_property(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.settings.consumer_properties.insert(name.into(), value.into());
         self
+    }
+
+    /// Signs in with SASL OAUTHBEARER; set `security.protocol` too. `fetch` may block. It is called
+    /// at the start, and again when its last token is half used up.
+    pub fn oauth(
+        mut self,
+        fetch: impl Fn() -> Result<OAuthToken, Failure> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.tokens = Some(Tokens::new(Box::new(fetch)).into());
+        self.property("sasl.mechanism", "OAUTHBEARER")
     }
 
     /// Where a group with no commit begins. The default is the earliest record.
@@ -307,6 +318,14 @@ impl Builder {
         self
     }
 
+    /// Makes a span of each call with OpenTelemetry's global tracer and propagator. It is a child of
+    /// its record's `traceparent`, or in a batch is linked to each, and is current during the call.
+    #[cfg(feature = "opentelemetry")]
+    pub fn traces(mut self) -> Self {
+        self.settings.traces = true;
+        self
+    }
+
     /// A handle to watch and steer the engine once it runs.
     pub fn handle(&self) -> Handle {
         self.handle.clone()
@@ -393,6 +412,11 @@ impl Builder {
         self.settings.policy.hold_memory = self.settings.memory / 4;
         if !H::TAKES_BATCHES {
             self.settings.policy.batch_records = 1;
+        }
+        #[cfg(feature = "opentelemetry")]
+        if self.settings.traces {
+            let traced = crate::calls::traces::Traced::new(handler, &self.settings.group);
+            return engine::run(self.settings, Arc::new(traced), self.handle, self.shutdown).await;
         }
         engine::run(self.settings, Arc::new(handler), self.handle, self.shutdown).await
     }

@@ -8,10 +8,9 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use rdkafka::Offset;
-use rdkafka::consumer::Consumer as _;
 
 use crate::kafka::inspection::{Inspector, partitions_in, topic_error};
+use crate::kafka::needs::Purpose;
 use crate::kafka::producer::Producer;
 use crate::kafka::reader::Reader;
 use crate::kafka::{REQUEST_TIMEOUT, TopicPartition, log_id, offsets};
@@ -87,6 +86,11 @@ impl Client {
         !self.settings.topic_delays.is_empty()
     }
 
+    /// Who looks after its dead letters.
+    pub fn owner(&self) -> Option<&str> {
+        self.settings.owner.as_deref()
+    }
+
     /// The topic that holds its [review events](ReviewEvent).
     pub fn review_topic(&self) -> String {
         self.settings.review_topic()
@@ -97,6 +101,7 @@ impl Client {
         let mut engine = Engine::builder(&self.settings.brokers, group);
         engine.settings.properties = self.settings.properties.clone();
         engine.settings.consumer_properties = self.settings.consumer_properties.clone();
+        engine.settings.tokens = self.settings.tokens.clone();
         // Several processes may be given the same config.
         engine.settings.properties.remove("group.instance.id");
         engine.settings.consumer_properties.remove("group.instance.id");
@@ -107,7 +112,8 @@ impl Client {
 /// # Reading
 impl Client {
     pub(crate) fn inspector(&self) -> Result<&Inspector, Error> {
-        get_or_make(&self.inspector, || Inspector::connect(&self.settings))
+        let inspector = get_or_make(&self.inspector, || Inspector::connect(&self.settings))?;
+        inspector.authorize().map(|()| inspector)
     }
 
     /// A topic's partitions, with the group's commits. There are none if it does not exist.
@@ -133,12 +139,13 @@ impl Client {
     /// A partition's first offset whose timestamp is `milliseconds` or later, or else its end.
     pub fn offset_at(&self, partition: &PartitionStart, milliseconds: i64) -> Result<i64, Error> {
         let inspector = self.inspector()?;
-        let list = offsets::list_at([&partition.name()], Offset::Offset(milliseconds.max(0)));
-        let answer = inspector.consumer.offsets_for_times(list, REQUEST_TIMEOUT);
-        let answer = answer
-            .and_then(|list| list.elements()[0].error().map(|()| list.elements()[0].offset()));
-        let offset = answer.map_err(|error| inspector.unreachable(&error))?;
-        Ok(offset.to_raw().filter(|&offset| offset >= 0).unwrap_or(partition.end))
+        let found = offsets::at_times(
+            &inspector.consumer,
+            &[partition.name()],
+            &[milliseconds],
+            REQUEST_TIMEOUT,
+        );
+        Ok(found.map_err(|error| inspector.unreachable(&error))?[0].unwrap_or(partition.end))
     }
 
     /// Gives each record of a partition in `offsets`, which must not start below its first.
@@ -226,18 +233,13 @@ impl Client {
 /// Each creates the topics that it needs, and returns when the brokers have confirmed everything.
 impl Client {
     fn producer(&self) -> Result<&Producer, Error> {
-        get_or_make(&self.producer, || Producer::new(&self.settings))
+        get_or_make(&self.producer, || Producer::new(&self.settings, "replays"))
     }
 
-    fn provide(
-        &self,
-        topic: &str,
-        partition: i32,
-        make: impl FnOnce(&Inspector) -> Result<(), Error>,
-    ) -> Result<(), Error> {
+    fn provide(&self, topic: &str, partition: i32, purpose: Purpose<'_>) -> Result<(), Error> {
         let mut provided = self.provided.lock();
         if provided.get(topic).is_none_or(|&known| known < partition) {
-            make(self.inspector()?)?;
+            self.inspector()?.provide(topic, purpose)?;
             self.producer.get().iter().for_each(|producer| producer.refresh(topic));
             provided.insert(topic.into(), partition);
         }
@@ -246,21 +248,16 @@ impl Client {
 
     /// Creates the dead-letter, quarantine and review topics that are missing.
     pub fn create_topics(&self) -> Result<(), Error> {
-        for topic in self.dead_letter_topics() {
-            self.provide(&topic, 0, |inspector| {
-                match inspector.dead_letter_topic(&topic)?.exists {
-                    true => Ok(()),
-                    false => inspector.create_dead_letter_topic(&topic, false),
-                }
-            })?;
-        }
-        self.provide(&self.review_topic(), 0, Inspector::provide_review_topic)
+        self.dead_letter_topics()
+            .iter()
+            .try_for_each(|topic| self.provide(topic, 0, Purpose::DeadLetters))?;
+        self.provide(&self.review_topic(), 0, Purpose::Review)
     }
 
     /// Adds events to the review topic.
     pub fn announce(&self, events: &[ReviewEvent]) -> Result<(), Error> {
         let (topic, producer) = (self.review_topic(), self.producer()?);
-        self.provide(&topic, 0, Inspector::provide_review_topic)?;
+        self.provide(&topic, 0, Purpose::Review)?;
         let refused = |error| Error::Kafka(format!("\"{topic}\" does not take an event: {error}"));
         pollster::block_on(producer.send_events(&topic, events)).map_err(refused)
     }
@@ -280,17 +277,11 @@ impl Client {
         &self,
         TopicPartition { topic: source, partition }: &TopicPartition,
     ) -> Result<(), Error> {
-        for stage in 1..=self.settings.topic_delays.len() {
-            let topic = self.settings.retry_topic(source, stage);
-            self.provide(&topic, *partition, |inspector| {
-                inspector.provide_private_topic(&topic, source)
-            })?;
+        for (topic, purpose) in self.settings.policy_topics(source) {
+            self.provide(&topic, *partition, purpose)?;
         }
         if self.holds_keys() {
             self.provide_way_back(source, *partition)?;
-            self.provide(&self.settings.holds_topic(source), *partition, |inspector| {
-                inspector.provide_holds_topic(source)
-            })?;
         }
         Ok(())
     }
@@ -298,11 +289,9 @@ impl Client {
     /// Provides what a partition needs before anything can come back to it.
     fn provide_way_back(&self, source: &str, partition: i32) -> Result<Arc<str>, Error> {
         // The engine finds a replay topic by itself, and then needs this one for its receipts.
-        self.provide(&self.review_topic(), 0, Inspector::provide_review_topic)?;
+        self.provide(&self.review_topic(), 0, Purpose::Review)?;
         let topic = self.settings.replay_topic(source);
-        self.provide(&topic, partition, |inspector| {
-            inspector.provide_private_topic(&topic, source)
-        })?;
+        self.provide(&topic, partition, Purpose::Comebacks(source))?;
         Ok(topic.into())
     }
 

@@ -69,6 +69,12 @@ impl Draft {
         }
     }
 
+    pub(crate) fn partner(&self, settings: &Settings) -> Option<String> {
+        let record = &self.casualty.record;
+        let named = settings.screen.as_ref().and_then(|screen| screen.partner(record));
+        named.or_else(|| record.header("x-partner-id").map(text))
+    }
+
     fn headers(&self, settings: &Settings, extent: Extent) -> Vec<u8> {
         let record = &self.casualty.record;
         let keeps_headers = extent != Extent::PositionOnly;
@@ -241,6 +247,10 @@ impl DeadLetter {
 
 fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into()
+}
+
+pub(crate) fn trace_id(record: &Record) -> Option<&str> {
+    str::from_utf8(trace_id_of(record.header("traceparent")?)?).ok()
 }
 
 /// The second field of a W3C `traceparent`.

@@ -66,7 +66,7 @@ pub enum Error {
     },
 
     /// A topic that the engine writes to cannot keep what it is given.
-    #[error("dead-letter topic \"{topic}\" {reason}")]
+    #[error("topic \"{topic}\", which Weirline writes to, {reason}")]
     DeadLetterTopic {
         /// Its name.
         topic: String,

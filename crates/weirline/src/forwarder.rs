@@ -25,7 +25,7 @@ impl Forwarder {
                 reason: "is also a source, so records would loop".into(),
             });
         }
-        Ok(Self { producer: Producer::new(&settings)?, topic: topic.into(), settings })
+        Ok(Self { producer: Producer::new(&settings, "sink")?, topic: topic.into(), settings })
     }
 
     /// Checks that the topic exists. It blocks for a few seconds at most.

@@ -1,12 +1,15 @@
 //! Watching and steering a running engine.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 use weirline_core::{EvictError, PartitionId};
 
 use crate::Status;
 use crate::engine::shared::Shared;
+
+const DEAD_AFTER: Duration = Duration::from_secs(30);
 
 /// Watches and steers an engine, from any thread. It is cheap to clone.
 ///
@@ -58,7 +61,21 @@ impl Handle {
 
     /// The engine's state, in all and by partition. After the run, its final counts.
     pub fn status(&self) -> Status {
-        self.shared.get().map_or_else(Status::default, |shared| Status::of(shared))
+        let starting = || Status { not_ready: Some("it is starting".into()), ..Status::default() };
+        self.shared.get().map_or_else(starting, |shared| Status::of(shared))
+    }
+
+    /// Its metrics, in Prometheus' text format. They are worked out only when asked for.
+    pub fn metrics(&self) -> String {
+        self.shared.get().map(|shared| crate::status::exposition(shared)).unwrap_or_default()
+    }
+
+    /// Whether the engine's own loops run, or have yet to start. An outage of the sink or the brokers
+    /// does not change that, as a restart would not help.
+    pub fn is_alive(&self) -> bool {
+        self.shared.get().is_none_or(|shared| {
+            [&shared.polls, &shared.ticks].iter().all(|it| it.silence(shared.now()) < DEAD_AFTER)
+        })
     }
 
     /// Starts a graceful stop.

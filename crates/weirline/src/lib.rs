@@ -39,6 +39,7 @@ mod forwarder;
 mod handle;
 mod holds;
 mod kafka;
+mod oauth;
 mod output;
 mod record;
 mod replay;
@@ -46,6 +47,7 @@ mod review;
 mod screen;
 mod settings;
 mod status;
+mod telemetry;
 mod tenure;
 
 pub use builder::{Builder, Engine};
@@ -57,12 +59,17 @@ pub use forwarder::Forwarder;
 pub use handle::{ControlError, Handle};
 pub use holds::{HeldKey, HeldLetter};
 pub use kafka::inspection::{DeadLetterTopic, Inspection, PartitionStart};
+pub use kafka::needs::{Grant, OwnTopic, Resource};
+pub use oauth::OAuthToken;
 pub use output::Output;
 pub use record::{Header, Record, RecordBuilder};
 pub use replay::{Replay, ReplayOutcome};
 pub use review::{ReviewAction, ReviewEvent};
 pub use screen::{Screen, Screening};
 pub use settings::{OnGap, Payload, Start, Tombstones};
-pub use status::{BlockedBy, HotKey, Latency, PartitionStatus, State, Status};
+pub use status::{
+    BlockedBy, Brokers, Culprit, Finding, Flow, GroupWatch, HotKey, Latency, PartitionStatus,
+    State, Status,
+};
 pub use tenure::{LedgerPosition, ResumeFrom, Tenure};
 pub use weirline_core::{DeadLetterPolicy, FailureKind, HELD_KEY, Ordering};

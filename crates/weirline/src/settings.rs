@@ -9,6 +9,8 @@ use weirline_core::{DeadLetterPolicy, Ordering, Policy};
 
 use crate::engine::stage::Refusals;
 use crate::kafka::properties;
+use crate::oauth::Tokens;
+use crate::telemetry::Telemetry;
 use crate::tenure::{ReadBookmarks, ReadLedger};
 use crate::{Problem, ResumeFrom, Screen};
 
@@ -89,6 +91,11 @@ pub(crate) struct Settings {
     pub(crate) transacts: bool,
     /// Shared by the handler and the committer.
     pub(crate) refusals: Arc<Refusals>,
+    /// Shared by the engine and every client made from these settings.
+    pub(crate) telemetry: Arc<Telemetry>,
+    pub(crate) tokens: Option<Arc<Tokens>>,
+    #[cfg(feature = "opentelemetry")]
+    pub(crate) traces: bool,
     pub(crate) until_caught_up: bool,
     pub(crate) screen: Option<Arc<dyn Screen>>,
     pub(crate) quarantine_topic: Option<String>,
@@ -120,6 +127,10 @@ impl Settings {
             owner: None,
             transacts: false,
             refusals: Arc::default(),
+            telemetry: Arc::default(),
+            tokens: None,
+            #[cfg(feature = "opentelemetry")]
+            traces: false,
             until_caught_up: false,
             screen: None,
             quarantine_topic: None,

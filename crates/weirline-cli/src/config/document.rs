@@ -12,8 +12,6 @@ use super::values::{Parse, closest, described, scalar};
 
 type Path = Vec<String>;
 
-const NOT_BUILT: &str = "is not available in this version of Weirline";
-
 pub(super) struct Document<'a> {
     table: &'a DeTable<'a>,
     /// Every path asked for, and whether it is a section whose keys are asked for in turn.
@@ -194,11 +192,5 @@ impl<'a> Section<'a> {
             }
         }
         pairs
-    }
-
-    pub(super) fn not_built(&self, key: &str) {
-        if self.value(key, false).is_some() {
-            self.complain(key, &format!("this {NOT_BUILT}; remove it"));
-        }
     }
 }

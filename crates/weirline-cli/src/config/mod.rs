@@ -1,6 +1,7 @@
 //! The config file: what it may say, and the engine and sink that follow from it.
 
 mod document;
+mod listen;
 mod recovery;
 mod report;
 mod rules;
@@ -17,7 +18,8 @@ use weirline_rules::Rules;
 use weirline_sinks::SqlOptions;
 
 use self::document::{Document, Section};
-pub(crate) use self::recovery::{DEFAULT_LISTEN, RecoveryConfig};
+pub(crate) use self::listen::Listen;
+use self::recovery::RecoveryConfig;
 use self::report::Mistake;
 pub(crate) use self::values::parse_duration;
 use self::values::{bytes, choice, duration, durations, number, number_or_auto, rate, text, texts};
@@ -32,6 +34,7 @@ pub(crate) struct Config {
     pub(crate) rules: Option<Rules>,
     pub(crate) has_remote_rules: bool,
     pub(crate) recovery: RecoveryConfig,
+    pub(crate) admin: Listen,
 }
 
 impl Config {
@@ -63,14 +66,14 @@ impl Config {
         let sink = sinks::read(&root, folder);
         let engine = engine(&root, sink.as_ref());
         let (rules, has_remote_rules) = rules::read(&root, folder);
-        let recovery = recovery::read(&root.section("recovery"), folder, engine.client().topics());
-        root.not_built("admin");
+        let recovery = recovery::read(&root, folder, engine.client().topics());
+        let admin = Listen::ADMIN.read(&root);
         for problem in engine.problems() {
             document.complain_about(&problem.setting, &problem.message);
         }
         let mistakes = report::with_syntax_errors(source, &syntax_errors, document.finish());
         sink.filter(|_| mistakes.is_empty())
-            .map(|sink| Self { engine, sink, rules, has_remote_rules, recovery })
+            .map(|sink| Self { engine, sink, rules, has_remote_rules, recovery, admin })
             .ok_or(mistakes)
     }
 }

@@ -15,7 +15,7 @@ use self::payments::{Books, Trouble};
 use self::review::Desk;
 use self::stage::{DEAD_LETTERS, GROUP, PARTITIONS, Stage, TOPIC};
 use crate::exit::Exit;
-use crate::{recover, terminal};
+use crate::terminal;
 
 const PAYMENTS_PER_ACT: usize = 3000;
 const TIMEOUT: Duration = Duration::from_millis(700);
@@ -106,7 +106,7 @@ async fn bad_partner(stage: &mut Stage, watch: &Watch, desk: Desk) -> anyhow::Re
 async fn explore(stage: &mut Stage, recovery: Recovery) -> anyhow::Result<()> {
     let kinds = [Trouble::NegativeAmount, Trouble::NegativeAmount, Trouble::CutShort];
     stage.produce(500, &Vec::from_iter((0..36).map(|n| (n * 13, kinds[n % 3])))).await?;
-    let console = recover::open_console(None, None, &[])?;
+    let console = crate::config::Listen::CONSOLE.bind(weirline_recovery::Console::bind)?;
     println!("\nMore payments have failed, for you to correct and replay. Ctrl-C ends the demo.");
     println!("The console is at http://{}", console.address()?);
     tokio::select! {

@@ -8,9 +8,8 @@ use weirline_recovery::{Group, Hold, Letter, Recovery, State, Step, Waiter};
 
 use super::Which;
 use crate::exit::Exit;
-use crate::terminal::{self, printable};
+use crate::terminal::{self, printable, shortened};
 
-const MESSAGE_WIDTH: usize = 70;
 const SHOWN_BEHIND: usize = 5;
 
 #[derive(clap::Args)]
@@ -49,19 +48,8 @@ pub(crate) struct Show {
     value: bool,
 }
 
-/// Such as `5m` or `3d`.
 fn age(since: Timestamp) -> String {
-    let seconds = Timestamp::now().duration_since(since).as_secs().max(0);
-    let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
-    let (size, unit) = units.into_iter().find(|(size, _)| seconds >= 2 * size).unwrap_or((1, 's'));
-    format!("{}{unit}", seconds / size)
-}
-
-fn shortened(message: &str) -> String {
-    match message.char_indices().nth(MESSAGE_WIDTH) {
-        Some((at, _)) => format!("{}...", &message[..at]),
-        None => message.into(),
-    }
+    terminal::roughly(Timestamp::now().duration_since(since).as_secs().max(0))
 }
 
 fn note_if_stale(recovery: &Recovery) -> Result<(), Exit> {

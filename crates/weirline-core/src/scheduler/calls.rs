@@ -146,6 +146,7 @@ impl<C: Chunk> Scheduler<C> {
         self.pace.iter_mut().for_each(|pace| pace.charge(call.slots.len(), now));
         self.calls.free.pop();
         self.calls.retries += usize::from(call.is_retry);
+        self.totals.retries += u64::from(call.is_retry);
         self.turns.call_started(&mut partition.seat);
         if is_probe {
             partition.breaker.probing(now, &self.policy.retry, &mut self.rng);
@@ -248,6 +249,7 @@ impl<C: Chunk> Scheduler<C> {
             return partition.breaker.refund(now);
         }
 
+        self.totals.applied_at = Some(now);
         let partition_is_back = partition.breaker.succeeded();
         if self.judge.call_succeeded(call.mark) | partition_is_back {
             self.end_outage(now);

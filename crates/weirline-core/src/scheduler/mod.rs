@@ -30,7 +30,7 @@ use crate::{Checkpoint, Chunk, Fault, Policy, Time};
 /// Over all partitions.
 const SPARE_SLOTS: usize = 100_000;
 /// Each dead letter on its way takes memory outside the budget.
-const MOST_PUBLISHING: usize = 2048;
+const MOST_PUBLISHING: usize = 512;
 
 /// One assignment of a partition. Events that carry the id of an ended assignment are dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -171,8 +171,9 @@ impl<C: Chunk> Scheduler<C> {
     }
 
     /// Says how many source partitions the whole group has, for this member's share of the rate.
+    /// A topic cannot lose any, so a lower count is ignored.
     pub fn set_group_partitions(&mut self, count: usize) {
-        self.group_partitions = count;
+        self.group_partitions = count.max(self.group_partitions);
         self.share_rate();
     }
 

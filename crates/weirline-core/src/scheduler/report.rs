@@ -23,6 +23,10 @@ pub struct Totals {
     pub postponed: u64,
     /// Calls that failed, for any reason.
     pub failed_calls: u64,
+    /// Calls for records that had failed before.
+    pub retries: u64,
+    /// When a record was last applied.
+    pub applied_at: Option<Time>,
 }
 
 /// The record that holds a partition's commit back.
@@ -34,6 +38,8 @@ pub struct Blocker {
     pub error: Arc<str>,
     /// Calls that it has been part of.
     pub attempts: u32,
+    /// When it is tried next, if it is backing off.
+    pub due: Option<Time>,
 }
 
 /// One partition at a moment.
@@ -59,8 +65,10 @@ pub struct PartitionReport {
     pub applied: u64,
     /// Records dead-lettered in this assignment.
     pub dead_lettered: u64,
-    /// An operator holds it, or a bad record has stopped it.
+    /// An operator holds it.
     pub paused: bool,
+    /// A bad record has stopped it.
+    pub stopped: bool,
     /// Its records are waiting for the sink to come back.
     pub sink_down: bool,
     /// When a record was last settled, or arrived to find none in hand.
@@ -92,6 +100,11 @@ impl<C: Chunk> Scheduler<C> {
         records.hot_key().map(|(slot, waiting)| (records.window.record(slot, 0), waiting))
     }
 
+    /// A partition's oldest record that is fetched and not settled.
+    pub fn oldest(&self, id: PartitionId) -> Option<C::Record> {
+        self.assigned(id)?.records.window.oldest_record()
+    }
+
     /// Describes a partition, if it is still assigned.
     pub fn report(&self, id: PartitionId, now: Time) -> Option<PartitionReport> {
         let partition = self.assigned(id)?;
@@ -108,7 +121,8 @@ impl<C: Chunk> Scheduler<C> {
             releasing: partition.holds.releasing,
             applied: partition.applied,
             dead_lettered: partition.dead_lettered,
-            paused: partition.paused || partition.records.first_blocking().is_some(),
+            paused: partition.paused,
+            stopped: partition.records.first_blocking().is_some(),
             sink_down: failing && window.unsettled() > 0,
             progress_at: partition.progress_at,
             blocker: self.blocker(partition, now),
@@ -132,6 +146,9 @@ impl<C: Chunk> Scheduler<C> {
             }
             (None, _) => return None,
         };
-        Some(Blocker { offset: window.offset(slot), error, attempts: task.attempts })
+        let due =
+            task.case.as_ref().filter(|_| matches!(task.state, State::Waiting | State::Ready));
+        let due = due.map(|case| case.due.max(partition.breaker.next_probe().unwrap_or_default()));
+        Some(Blocker { offset: window.offset(slot), error, attempts: task.attempts, due })
     }
 }

@@ -230,6 +230,11 @@ impl<C: Chunk, T> Window<C, T> {
         self.comeback(slot).map_or(self.offset(slot), |comeback| comeback.offset)
     }
 
+    pub(crate) fn oldest_record(&self) -> Option<C::Record> {
+        let unopened = || Some(self.chunks[*self.unopened.front()?].chunk.record(self.cursor, 0));
+        self.oldest.map(|slot| self.record(slot, 0)).or_else(unopened)
+    }
+
     /// The open records, oldest first.
     pub(crate) fn slots(&self) -> impl Iterator<Item = Slot> {
         std::iter::successors(self.oldest, |&slot| self.entries[slot.key()].newer)

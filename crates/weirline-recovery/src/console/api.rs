@@ -4,26 +4,18 @@ use std::sync::Arc;
 
 use axum::extract::{Path, Query, State as Shared};
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use weirline::{Failure, Screening};
+use weirline_admin::Refusal;
 
 use super::jobs::{Jobs, Kind};
 use crate::{Act, Cursor, Error, Letter, Recovery, Result, Selection, State};
 
 const PAGE: usize = 100;
 const LONGEST_KEY: usize = 80;
-
-pub(super) struct Refusal(pub(super) StatusCode, pub(super) String);
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        (self.0, Json(json!({ "error": self.1 }))).into_response()
-    }
-}
 
 struct App {
     recovery: Recovery,

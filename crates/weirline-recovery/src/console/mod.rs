@@ -1,18 +1,17 @@
 //! The web console: static files, and the JSON that they ask for.
 
 mod api;
-mod guard;
 mod jobs;
+mod metrics;
 
-use std::net::{SocketAddr, TcpListener};
-use std::sync::Arc;
+use std::net::SocketAddr;
 
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
+use weirline_admin::{Access, Port};
 
-use self::guard::Guard;
 use crate::{Error, Recovery, Result};
 
 const JAVASCRIPT: &str = "text/javascript; charset=utf-8";
@@ -41,40 +40,28 @@ const ASSETS: &[(&str, &str, &str)] = &assets! {
 };
 
 /// A web console for a group's dead letters, on a port of its own.
-pub struct Console {
-    listener: TcpListener,
-    guard: Guard,
-}
+#[derive(Debug)]
+pub struct Console(Port);
 
 impl Console {
     /// Takes the port. Off loopback it needs a `token`, which requests must then carry. It answers
     /// under `localhost`, any IP address, and the names in `hosts`.
     pub fn bind(address: SocketAddr, token: Option<&str>, hosts: &[String]) -> Result<Self> {
         Self::check(address, token)?;
-        let listener = TcpListener::bind(address)?;
-        listener.set_nonblocking(true)?;
-        Ok(Self { listener, guard: Guard::new(token, hosts) })
+        Ok(Self(Port::bind("recovery", address, token, hosts)?))
     }
 
     /// Refuses an address and token that would leave the console open to others.
     pub fn check(address: SocketAddr, token: Option<&str>) -> Result<()> {
-        let why = match token {
-            None if !address.ip().is_loopback() => {
-                "the console shows payloads, so off loopback it needs a token"
-            }
-            Some(token)
-                if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) =>
-            {
-                "a token must be letters, digits and punctuation, such as `openssl rand -hex 24` gives"
-            }
-            _ => return Ok(()),
-        };
-        Err(Error::Refused(why.into()))
+        let needs_none = address.ip().is_loopback().then_some(());
+        let without =
+            needs_none.ok_or("the console shows payloads, so off loopback it needs a token");
+        token.map_or(without, Port::check_token).map_err(|why| Error::Refused(why.into()))
     }
 
     /// Where it listens.
     pub fn address(&self) -> Result<SocketAddr> {
-        Ok(self.listener.local_addr()?)
+        Ok(self.0.address()?)
     }
 
     /// Serves until it is dropped, on the current tokio runtime.
@@ -83,16 +70,16 @@ impl Console {
             router.route(path, get(move || async move { ([(CONTENT_TYPE, kind)], text) }))
         };
         let router = (ASSETS.iter().fold(Router::new(), asset))
+            .route("/healthz", get(async || "ok\n"))
+            .route("/metrics", get(metrics::answer).with_state(recovery.clone()))
             .nest("/api", api::routes(recovery))
             // Room for the largest value, with every byte escaped in two.
-            .layer(DefaultBodyLimit::max(2 * weirline_rules::LARGEST_INPUT))
-            .layer(axum::middleware::from_fn_with_state(Arc::new(self.guard), guard::admit));
-        Ok(axum::serve(tokio::net::TcpListener::from_std(self.listener)?, router).await?)
-    }
-}
-
-impl std::fmt::Debug for Console {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Console").field("listener", &self.listener).finish_non_exhaustive()
+            .layer(DefaultBodyLimit::max(2 * weirline_rules::LARGEST_INPUT));
+        let access = |asked: &str| match asked {
+            "/healthz" | "/metrics" => Access::Open,
+            _ if ASSETS.iter().any(|(path, ..)| *path == asked) => Access::Page,
+            _ => Access::Data,
+        };
+        Ok(self.0.serve(router, access).await?)
     }
 }

@@ -57,7 +57,7 @@ pub struct SqlOptions {
     /// A column by which an upsert that is older than the row is skipped.
     pub version: Option<String>,
     /// Other sources for columns: a path such as `address.city`, or `$topic`, `$partition`,
-    /// `$offset`, `$key`, `$value` or `$timestamp`.
+    /// `$offset`, `$key`, `$value`, `$timestamp` or `$traceparent`.
     pub columns: BTreeMap<String, String>,
     /// How often a record may be applied.
     pub delivery: Delivery,

@@ -26,6 +26,7 @@ pub(crate) enum Source {
     Key,
     Value,
     Timestamp,
+    Traceparent,
 }
 
 impl Source {
@@ -37,9 +38,10 @@ impl Source {
             "$key" => Self::Key,
             "$value" => Self::Value,
             "$timestamp" => Self::Timestamp,
+            "$traceparent" => Self::Traceparent,
             _ if text.starts_with('$') => {
                 return Err(format!(
-                    "{text:?} is not one of $topic, $partition, $offset, $key, $value and $timestamp"
+                    "{text:?} is not one of $topic, $partition, $offset, $key, $value, $timestamp and $traceparent"
                 ));
             }
             path => Self::Field(path.into()),
@@ -205,6 +207,7 @@ impl Table {
             }
             Source::Value => record.value().map(Input::Raw),
             Source::Timestamp => record.timestamp().map(Input::Milliseconds),
+            Source::Traceparent => record.header("traceparent").map(Input::Raw),
         })
     }
 

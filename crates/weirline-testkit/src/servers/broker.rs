@@ -20,6 +20,10 @@ pub struct ClusterOptions {
     pub brokers: usize,
     /// More broker settings, as `name=value`.
     pub settings: Vec<String>,
+    /// More listeners of a single broker, each as its name and its security protocol.
+    pub listeners: Vec<(&'static str, &'static str)>,
+    /// SCRAM credentials, as `kafka-storage.sh format --add-scram` takes them.
+    pub scram: Vec<String>,
     /// Whether clients reach each broker through a [`Proxy`].
     pub proxied: bool,
     /// Whether the JVM is tuned for a benchmark rather than for a quick start.
@@ -28,7 +32,16 @@ pub struct ClusterOptions {
 
 impl Default for ClusterOptions {
     fn default() -> Self {
-        Self { version: "4.4.0", brokers: 1, settings: Vec::new(), proxied: false, fast: false }
+        let (settings, listeners, scram) = Default::default();
+        Self {
+            version: "4.4.0",
+            brokers: 1,
+            settings,
+            listeners,
+            scram,
+            proxied: false,
+            fast: false,
+        }
     }
 }
 
@@ -42,6 +55,8 @@ struct Node {
 pub struct Cluster {
     options: ClusterOptions,
     nodes: Vec<Node>,
+    /// The address of each of the options' listeners.
+    addresses: Vec<String>,
     zookeeper: Option<Process>,
     folder: TempDir,
     janitor: Child,
@@ -59,6 +74,11 @@ impl Cluster {
         };
         let mut cluster = Self {
             nodes: (0..count).map(node).collect(),
+            addresses: options
+                .listeners
+                .iter()
+                .map(|_| format!("127.0.0.1:{}", free_port()))
+                .collect(),
             options,
             folder,
             janitor,
@@ -83,7 +103,9 @@ impl Cluster {
             std::fs::write(cluster.properties(id), cluster.config(id, controller_port))
                 .expect("a config");
             let mut java = cluster.java(false);
-            java.args(["kafka.tools.StorageTool", "format", "-t", "d2VpcmxpbmUtdGVzdGluZw", "-c"]);
+            java.args(["kafka.tools.StorageTool", "format", "-t", "d2VpcmxpbmUtdGVzdGluZw"]);
+            java.args(cluster.options.scram.iter().flat_map(|user| ["--add-scram", user]))
+                .arg("-c");
             (!cluster.needs_zookeeper()).then(|| Process::start(java.arg(cluster.properties(id))))
         };
         for mut tool in (0..count).filter_map(format).collect::<Vec<_>>() {
@@ -115,7 +137,10 @@ impl Cluster {
         let (mut roles, mut listeners) = (Vec::new(), Vec::new());
         let mut lines = Vec::new();
         if id < self.options.brokers {
-            let peers = format!("PEERS://127.0.0.1:{}", free_port());
+            let more = self.options.listeners.iter().zip(&self.addresses);
+            let more: String =
+                more.map(|((name, _), address)| format!(",{name}://{address}")).collect();
+            let peers = format!("PEERS://127.0.0.1:{}{more}", free_port());
             roles.push("broker");
             listeners.push(format!("PLAINTEXT://127.0.0.1:{},{peers}", node.port));
             lines.push(format!("advertised.listeners=PLAINTEXT://{},{peers}", node.address()));
@@ -135,9 +160,15 @@ impl Cluster {
             ));
         }
         let copies = self.options.brokers.min(3);
+        let protocols: String = self
+            .options
+            .listeners
+            .iter()
+            .map(|(name, protocol)| format!(",{name}:{protocol}"))
+            .collect();
         lines.push(format!(
             "node.id={id}\nlisteners={}\nlog.dirs={}\n\
-             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,PEERS:PLAINTEXT,CONTROLLER:PLAINTEXT\n\
+             listener.security.protocol.map=PLAINTEXT:PLAINTEXT,PEERS:PLAINTEXT,CONTROLLER:PLAINTEXT{protocols}\n\
              offsets.topic.replication.factor={copies}\noffsets.topic.num.partitions=4\n\
              transaction.state.log.replication.factor={copies}\ntransaction.state.log.min.isr=1\n\
              transaction.state.log.num.partitions=4\nauto.create.topics.enable=false\n\
@@ -166,6 +197,42 @@ impl Cluster {
     /// The bootstrap addresses.
     pub fn brokers(&self) -> String {
         self.nodes[..self.options.brokers].iter().map(Node::address).collect::<Vec<_>>().join(",")
+    }
+
+    /// The address of one of the options' listeners.
+    pub fn address_of(&self, listener: &str) -> &str {
+        &self.addresses[self
+            .options
+            .listeners
+            .iter()
+            .position(|(name, _)| *name == listener)
+            .expect("its listener")]
+    }
+
+    /// Runs a shell script in which `kafka-acls.sh` and `kafka-topics.sh` are Kafka's own tools, and
+    /// `BROKERS` is this cluster.
+    #[track_caller]
+    pub fn run_tools(&self, script: &str) {
+        let version = self.options.version;
+        let tools = super::java::jars(
+            &format!("kafka-tools-{version}"),
+            &[&format!("org.apache.kafka:kafka-tools:{version}"), LOGGER],
+        );
+        let java = format!(
+            "java -XX:TieredStopAtLevel=1 -cp '{}/*' org.apache.kafka.tools",
+            tools.display()
+        );
+        let names = format!(
+            "kafka-acls.sh() {{ {java}.AclCommand \"$@\"; }}; kafka-topics.sh() {{ {java}.TopicCommand \"$@\"; }}"
+        );
+        let mut shell = Command::new("bash");
+        super::java::succeed(
+            shell
+                .arg("-ec")
+                .arg(format!("{names}\n{script}"))
+                .env("BROKERS", self.brokers())
+                .env_remove("CONFIG"),
+        );
     }
 
     /// A client for this cluster.

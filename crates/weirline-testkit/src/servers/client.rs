@@ -214,6 +214,16 @@ impl Kafka {
 
     /// Produces records in order, and gives their places.
     pub fn produce(producer: &FutureProducer, topic: &str, messages: &[Message]) -> Vec<Place> {
+        Self::produce_as_of(producer, topic, messages, None)
+    }
+
+    /// The same, with this timestamp if there is one.
+    pub fn produce_as_of(
+        producer: &FutureProducer,
+        topic: &str,
+        messages: &[Message],
+        timestamp: Option<i64>,
+    ) -> Vec<Place> {
         let send = |message: &Message| loop {
             let add = |all: OwnedHeaders, (key, value): &(String, _)| {
                 all.insert(Header { key, value: Option::<Vec<u8>>::as_ref(value) })
@@ -223,7 +233,7 @@ impl Kafka {
                 partition: Some(message.partition),
                 key: message.key.as_ref(),
                 payload: message.value.as_ref(),
-                timestamp: None,
+                timestamp,
                 headers: (!message.headers.is_empty())
                     .then(|| message.headers.iter().fold(OwnedHeaders::new(), add)),
             };

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 pub(super) const LOGGER: &str = "org.slf4j:slf4j-simple:1.7.36";
 
 #[track_caller]
-fn succeed(command: &mut Command) {
+pub(super) fn succeed(command: &mut Command) {
     let done = command
         .output()
         .expect("install Maven and Java 17 or newer, or run scripts/test, which does");

@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::Duration;
 
-use hdrhistogram::Histogram;
 use slab::Slab;
 use weirline_core::{CallId, Cause, FailureKind, Fault, Policy, Scheduler, Time};
 
 use super::handler::{Emitted, Records};
+use super::latency::Latencies;
 use crate::engine::mailbox::Held;
 use crate::engine::stage::Stage;
 use crate::settings::FOREVER;
@@ -22,7 +22,6 @@ const GRACE: Duration = Duration::from_millis(250);
 /// With this many calls in flight, enough end together for a shared visit to pay.
 const CROWD: usize = 256;
 const LEAST_GIVEN_UP_CAP: usize = 256;
-const AN_HOUR_IN_MICROSECONDS: u64 = 3_600_000_000;
 
 struct Worker {
     waker: Waker,
@@ -74,7 +73,7 @@ pub(crate) enum Summons {
 pub(crate) struct Pool {
     pub(crate) scheduler: Scheduler<Held>,
     pub(crate) stage: Stage,
-    pub(crate) latency: Histogram<u64>,
+    pub(crate) latency: Latencies,
     policy: Policy,
     workers: Slab<Worker>,
     /// The worker of each running call, by the call's index.
@@ -89,7 +88,7 @@ impl Pool {
         Self {
             stage,
             scheduler: Scheduler::new(policy, fastrand::u64(..)),
-            latency: Histogram::new_with_max(AN_HOUR_IN_MICROSECONDS, 2).expect("valid bounds"),
+            latency: Latencies::new(),
             policy,
             workers: Slab::new(),
             callers: Vec::new(),
@@ -183,8 +182,7 @@ impl Pool {
         // There is none if the worker was given up, and its call counted as timed out.
         if let Some(call) = worker.call.take() {
             self.scheduler.finish_call(call, outcome, now);
-            self.latency
-                .saturating_record(took.as_secs() * 1_000_000 + u64::from(took.subsec_micros()));
+            self.latency.add(took);
         }
     }
 

@@ -25,6 +25,7 @@ pub(crate) async fn watch(shared: Arc<Shared>) -> Result<(), Error> {
 /// Says whether there is work. `able_at` is when a call could last have been started.
 fn tick(shared: &Arc<Shared>, able_at: &mut Time) -> Result<bool, Error> {
     let now = shared.now();
+    shared.ticks.beat(now);
     let lease = shared.lease.lock().tick(now);
     if lease.was_frozen {
         shared.threads.thaw();

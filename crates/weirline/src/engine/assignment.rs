@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use ractor::ActorRef;
 use tokio_util::sync::CancellationToken;
-use weirline_core::{Checkpoint, PartitionId, Time};
+use weirline_core::{Checkpoint, PartitionId, PartitionReport, Time};
 
 use super::mailbox::Mailbox;
 use super::partition_actor::{PartitionActor, PartitionMessage};
@@ -104,6 +104,16 @@ impl Assignment {
 
     pub(crate) fn is_guest(&self) -> bool {
         self.name.topic != self.source.topic
+    }
+
+    /// The offset after the last record that is due.
+    pub(crate) fn known_end(&self, report: &PartitionReport) -> i64 {
+        let fetched_to = report.position + report.unsettled as i64;
+        if self.awaits_delay.load(Relaxed) {
+            fetched_to
+        } else {
+            fetched_to.max(self.offsets.lock().end)
+        }
     }
 
     /// Drops whatever is unsettled, and cancels its calls.

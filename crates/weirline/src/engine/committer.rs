@@ -20,6 +20,7 @@ use crate::kafka::context::Throttle;
 use crate::kafka::offsets::{self, Commit};
 use crate::kafka::transactions::Transactor;
 use crate::kafka::{Consumer, inspection};
+use crate::telemetry::Telemetry;
 
 /// The brokers' default for `offset.metadata.max.bytes`.
 const METADATA_LIMIT: usize = 4096;
@@ -132,6 +133,8 @@ impl Committer {
             }
         };
         let answer = blocking(&self.consumer, send).await;
+        let Telemetry { commits, failed_commits, .. } = &*self.shared.settings.telemetry;
+        if answer.is_ok() { commits } else { failed_commits }.fetch_add(1, Relaxed);
         if let Err(error) = &answer {
             if error.rdkafka_error_code() == Some(RDKafkaErrorCode::OffsetMetadataTooLarge) {
                 let longest = changed.iter().map(|(_, commit)| commit.metadata.len()).max();

@@ -11,6 +11,7 @@ mod membership;
 mod partition_actor;
 mod poll_loop;
 mod publisher;
+pub(crate) mod pulse;
 mod releaser;
 mod retry_actor;
 pub(crate) mod shared;
@@ -38,7 +39,7 @@ use self::supervisor::Supervisor;
 use crate::calls::handler::Handler;
 use crate::calls::threads::Threads;
 use crate::calls::watchdog;
-use crate::kafka::context::Context;
+use crate::kafka::context::{CONSUMER, Context};
 use crate::kafka::transactions::Transactor;
 use crate::kafka::{Consumer, preparation, properties, raw};
 use crate::settings::Settings;
@@ -106,8 +107,8 @@ async fn serve(shared: &Arc<Shared>) -> Result<(), Error> {
     let (settings, planned) = (&shared.settings, Arc::new(planned));
     let refused = |error| Error::Kafka(format!("the consumer cannot start: {error}"));
     let config = properties::consumer(settings, planned.len());
-    let consumer: Consumer = config.create_with_context(Context::default()).map_err(refused)?;
-    let consumer = Arc::new(consumer);
+    let connect = |shared: &Shared| Context::connect(&shared.settings, config, Some(CONSUMER));
+    let consumer: Arc<Consumer> = Arc::new(blocking(shared, connect).await?);
     let topics: Vec<_> = settings.topics.iter().map(String::as_str).collect();
 
     let sources = planned.iter().filter(|partition| settings.topics.contains(&partition.topic));
@@ -122,6 +123,8 @@ async fn serve(shared: &Arc<Shared>) -> Result<(), Error> {
     let mut helpers = vec![
         supervisor.watch(committer::keep_time(shared.clone(), committer.clone())),
         supervisor.watch(surveyor::survey(shared.clone(), consumer.clone())),
+        supervisor.watch(surveyor::watch(shared.clone(), consumer.clone())),
+        supervisor.watch(surveyor::renew_tokens(shared.clone())),
     ];
     helpers
         .extend(settings.holds_keys().then(|| supervisor.watch(releaser::serve(shared.clone()))));

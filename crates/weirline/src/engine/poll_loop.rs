@@ -160,6 +160,7 @@ impl Poller {
         let due = usize::from(now >= self.polled_at + IDLE_WAIT);
         for _ in 0..main_queue.len().max(due) {
             self.polled_at = now;
+            self.shared.polls.beat(now);
             match self.consumer.poll(Duration::ZERO) {
                 Some(Ok(_)) => {
                     return Err(Error::internal("a record bypassed its partition's queue"));
@@ -258,6 +259,8 @@ impl Poller {
         let list = offsets::list_at(assignments().map(|a| &a.name), Offset::Invalid);
         if paused {
             self.consumer.pause(&list)?;
+            let for_room = indices.iter().filter(|&&index| self.feeds[index].valve.is_paused());
+            self.shared.settings.telemetry.pauses.fetch_add(for_room.count() as u64, Relaxed);
         } else {
             self.consumer.resume(&list)?;
             // A resume does not wake the client's broker threads, but any request does.

@@ -2,6 +2,7 @@
 //! when the broker confirms.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
@@ -12,7 +13,7 @@ use super::blocking;
 use super::shared::Shared;
 use super::stage::Staged;
 use super::supervisor::Supervisor;
-use crate::dead_letter::{Draft, Extent};
+use crate::dead_letter::{self, Draft, Extent};
 use crate::kafka::context::Throttle;
 use crate::kafka::producer::{Producer, SendError};
 use crate::replay::{Origin, Postponement};
@@ -42,7 +43,7 @@ impl Publisher {
     pub(crate) fn new(shared: &Arc<Shared>, supervisor: &Supervisor) -> Result<Self, Error> {
         let courier = Courier {
             shared: shared.clone(),
-            producer: Producer::new(&shared.settings)?.into(),
+            producer: Producer::new(&shared.settings, "dead_letters")?.into(),
             refusals: Throttle::default(),
             deliveries: Throttle::default(),
         };
@@ -118,6 +119,7 @@ impl Courier {
                 Err(_) => {}
             }
             tokio::time::sleep(wait).await;
+            self.shared.settings.telemetry.repeated_sends.fetch_add(1, Relaxed);
             wait = LONGEST_WAIT.min(wait * 2);
         }
         Ok(None)
@@ -159,9 +161,21 @@ impl Courier {
                 Some(held) => scheduler.hold_confirmed(ticket, held, now),
                 None => scheduler.dead_letter_confirmed(ticket, now),
             });
+            let Casualty { record, class, .. } = &letter.casualty;
+            settings
+                .telemetry
+                .count_dead_letter(class, &letter.partner(settings).unwrap_or_default());
             if self.deliveries.lets_through() {
-                let class = &letter.casualty.class;
-                tracing::warn!("{at} went to \"{topic}\" as {class} (one in 10 s is logged)");
+                let trace_id = dead_letter::trace_id(record);
+                let (partition, offset, class) = (at.partition, at.offset, &**class);
+                tracing::warn!(
+                    topic = at.topic,
+                    partition,
+                    offset,
+                    class,
+                    trace_id,
+                    "a record went to \"{topic}\" (one in 10 s is logged)"
+                );
             }
         }
         Ok(())

@@ -10,18 +10,21 @@ use parking_lot::{Mutex, MutexGuard};
 use ractor::ActorRef;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
-use weirline_core::{Effect, FailureKind, PartitionId, Scheduler, Time};
+use weirline_core::{Casualty, Effect, FailureKind, PartitionId, Scheduler, Time};
 
 use super::assignment::Assignment;
 use super::guests::PrivateTopics;
 use super::lease::Lease;
 use super::mailbox::Held;
 use super::publisher::Publish;
+use super::pulse::Pulse;
 use super::releaser::Releases;
 use super::retry_actor::RetryMessage;
 use super::stage::Stage;
 use crate::calls::pool::{Pool, Summons};
 use crate::calls::threads::Threads;
+use crate::kafka::context::Throttle;
+use crate::kafka::watch::Survey;
 use crate::kafka::{TopicPartition, properties};
 use crate::settings::Settings;
 use crate::{Client, Error, Record};
@@ -48,7 +51,13 @@ pub(crate) struct Shared {
     pub(crate) releases: Releases,
     /// Rings when an assignment has become void.
     pub(crate) voided: Notify,
-    pub(crate) lag_fall_per_second: Mutex<f64>,
+    pub(crate) survey: Mutex<Arc<Survey>>,
+    /// Of the poll loop, and of the engine's own thread.
+    pub(crate) polls: Pulse,
+    pub(crate) ticks: Pulse,
+    outages: Throttle,
+    /// The start of the present outage was logged.
+    has_told_of_outage: AtomicBool,
     assignments: Mutex<BTreeMap<PartitionId, Arc<Assignment>>>,
     /// The partitions that an operator has paused.
     holds: Mutex<BTreeSet<TopicPartition>>,
@@ -76,7 +85,11 @@ impl Shared {
             rebalances: AtomicU64::new(0),
             has_joined: AtomicBool::new(false),
             private_topics: PrivateTopics::default(),
-            lag_fall_per_second: Mutex::new(0.0),
+            survey: Mutex::default(),
+            polls: Pulse::default(),
+            ticks: Pulse::default(),
+            outages: Throttle::default(),
+            has_told_of_outage: AtomicBool::new(false),
             assignments: Mutex::default(),
             holds: Mutex::default(),
             failure: Mutex::new(None),
@@ -149,16 +162,29 @@ impl Shared {
                 let _ = self.assignment(id).map(|a| a.retries.cast(RetryMessage::WakeAt(at)));
             }
             Effect::Drained(id) => self.assignment(id).iter().for_each(|a| a.drained.cancel()),
-            // Any other failure's message may quote a payload.
-            Effect::SinkDown(fault) if fault.kind == FailureKind::Unavailable => {
-                tracing::warn!("the sink is unavailable, so records wait: {}", fault.message);
+            // A sink that flaps would flood the log.
+            Effect::SinkDown(_) if !self.outages.lets_through() => {}
+            Effect::SinkDown(fault) => {
+                self.has_told_of_outage.store(true, Relaxed);
+                // Any other failure's message may quote a payload.
+                match fault.kind {
+                    FailureKind::Unavailable => tracing::warn!(
+                        "the sink is unavailable, so records wait: {}",
+                        fault.message
+                    ),
+                    _ => tracing::warn!("every call is failing, so records wait"),
+                }
             }
-            Effect::SinkDown(_) => tracing::warn!("every call is failing, so records wait"),
-            Effect::SinkUp => tracing::info!("the sink is back"),
-            Effect::Blocked(bad) => tracing::warn!(
-                "{} is {}, so its partition is paused until it is evicted or resumed",
-                bad.record.position(),
-                bad.class
+            Effect::SinkUp if self.has_told_of_outage.swap(false, Relaxed) => {
+                tracing::info!("the sink is back")
+            }
+            Effect::SinkUp => {}
+            Effect::Blocked(Casualty { record, class, .. }) => tracing::warn!(
+                topic = record.topic(),
+                partition = record.partition(),
+                offset = record.offset(),
+                class = &*class,
+                "a bad record has paused its partition, until it is evicted or resumed"
             ),
             Effect::BadRecord(bad) => self.fail(Error::BadRecord {
                 at: bad.record.position(),

@@ -1,13 +1,12 @@
 //! Keeps an eye on the log from outside the fetches, which stand still while a partition is paused.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ractor::ActorRef;
 use rdkafka::Offset;
-use rdkafka::consumer::Consumer as _;
 use rdkafka::error::RDKafkaErrorCode;
 use tokio::time::{sleep, timeout};
 use weirline_core::Time;
@@ -16,19 +15,20 @@ use super::assignment::Assignment;
 use super::committer::{Flush, flush};
 use super::shared::Shared;
 use super::{blocking, guests};
-use crate::kafka::{Consumer, REQUEST_TIMEOUT, TopicPartition, inspection, log_id, offsets};
+use crate::kafka::context::Throttle;
+use crate::kafka::inspection::Inspector;
+use crate::kafka::watch::{Place, Watch};
+use crate::kafka::{Consumer, REQUEST_TIMEOUT, TopicPartition, log_id, offsets};
 use crate::{Error, PartitionStart, State, Status};
 
 const INTERVAL: Duration = Duration::from_secs(1);
-const TREND: Duration = Duration::from_secs(10);
+const RETENTION_INTERVAL: Duration = Duration::from_secs(600);
 /// A broker that has just started may not know every topic yet.
 const MISSING_FOR: Duration = Duration::from_secs(5);
 
+/// Keeps the partitions' ends, and looks for topics that have come or gone.
 pub(crate) async fn survey(shared: Arc<Shared>, consumer: Arc<Consumer>) -> Result<(), Error> {
-    let mut topics = Topics::default();
-    let mut lags = VecDeque::new();
-    let mut stalled = false;
-    let mut surveyed_at = Time::ZERO;
+    let (mut topics, mut surveyed_at) = (Topics::default(), Time::ZERO);
     loop {
         let _ = timeout(INTERVAL, shared.survey_now.notified()).await;
         let assignments = shared.assignments();
@@ -49,55 +49,105 @@ pub(crate) async fn survey(shared: Arc<Shared>, consumer: Arc<Consumer>) -> Resu
             shared.private_topics.look_for(&shared.settings, &client, &sources)
         })
         .await;
-        if shared.settings.policy.rate_limit.is_some() {
-            count_partitions(&shared, &consumer).await;
-        }
         if !guests::unattached(&shared).is_empty() {
             shared.private_topics.unattached.notify_one();
         }
+    }
+}
+
+/// Keeps what the status tells of the brokers and the logs, and logs a stall as it begins.
+pub(crate) async fn watch(shared: Arc<Shared>, consumer: Arc<Consumer>) -> Result<(), Error> {
+    let (mut watch, mut retention_due, mut was_stuck) = (Watch::default(), Time::ZERO, false);
+    let stalls = Throttle::default();
+    loop {
+        sleep(INTERVAL).await;
+        let (client, reads_retention) = (consumer.clone(), shared.now() >= retention_due);
+        if reads_retention {
+            retention_due = shared.now() + RETENTION_INTERVAL;
+        }
+        watch = blocking(&shared, move |shared| {
+            look(shared, &client, &mut watch);
+            if let Some(Ok(inspector)) =
+                reads_retention.then(|| Inspector::connect(&shared.settings))
+            {
+                watch.survey.retention = inspector.retention();
+            }
+            watch
+        })
+        .await;
+        let is_source = |name: &&TopicPartition| {
+            shared.settings.topics.iter().any(|topic| **topic == *name.topic)
+        };
+        let sources = watch.survey.copies.keys().filter(is_source).count();
+        shared.update(|scheduler, _| scheduler.set_group_partitions(sources));
+        *shared.survey.lock() = watch.survey.clone().into();
+        shared.pool.lock().latency.turn(shared.now());
 
         let status = Status::of(&shared);
-        lags.retain(|&(at, _, rebalances)| now <= at + TREND && rebalances == status.rebalances);
-        lags.extend((!assignments.is_empty()).then_some((now, status.lag, status.rebalances)));
-        *shared.lag_fall_per_second.lock() = match lags.front() {
-            Some(&(then, lag, _)) if then < now => {
-                (lag as f64 - status.lag as f64) / (now - then).as_secs_f64()
-            }
-            _ => 0.0,
-        };
         let stuck =
             status.partitions.iter().find(|p| matches!(p.state, State::Stalled | State::Rejecting));
-        if let (Some(stuck), false) = (stuck, stalled) {
-            let at = stuck.blocked_by.as_ref().map_or(stuck.committed, |record| record.offset);
+        if let Some(stuck) = stuck.filter(|_| !was_stuck && stalls.lets_through()) {
+            let offset = stuck.blocked_by.as_ref().map_or(stuck.committed, |record| record.offset);
             tracing::warn!(
-                "{}[{}] is {} at offset {at}",
-                stuck.topic,
-                stuck.partition,
+                topic = stuck.topic,
+                partition = stuck.partition,
+                offset,
+                "a partition is {}",
                 stuck.state
             );
         }
-        stalled = stuck.is_some();
+        was_stuck = stuck.is_some();
     }
 }
 
-/// Partitions that are added make this member's share of the rate smaller.
-async fn count_partitions(shared: &Arc<Shared>, consumer: &Arc<Consumer>) {
-    let topics = shared.settings.topics.clone();
-    let count = move |consumer: &Consumer| {
-        let size = |topic: &String| consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT).ok();
-        let sizes = topics.iter().map(|topic| Some(inspection::partitions_in(&size(topic)?).len()));
-        sizes.map(|size| size.filter(|&size| size > 0)).sum::<Option<usize>>()
+fn look(shared: &Shared, consumer: &Consumer, watch: &mut Watch) {
+    let (settings, assignments) = (&shared.settings, shared.assignments());
+    let read = assignments.iter().map(|assignment| &*assignment.name.topic);
+    let written = settings.dead_letter_topics().into_iter().map(|(topic, _)| topic);
+    let topics = BTreeSet::from_iter(
+        settings.topics.iter().chain(written).map(|topic| &**topic).chain(read),
+    );
+    watch.look_at_brokers(consumer, settings, topics);
+    let place = |assignment: &Arc<Assignment>| {
+        let scheduler = &shared.pool.lock().scheduler;
+        let report = scheduler.report(assignment.id, shared.now())?;
+        // A replay has the timestamp of its original.
+        let oldest = scheduler.oldest(assignment.id).filter(|_| !assignment.is_guest());
+        let (position, end) = (report.position, assignment.known_end(&report));
+        Some(Place {
+            name: assignment.name.clone(),
+            position,
+            end,
+            timestamp: oldest.and_then(|it| it.timestamp()),
+        })
     };
-    if let Some(count) = blocking(consumer, count).await {
-        shared.update(|scheduler, _| scheduler.set_group_partitions(count));
+    watch.follow(consumer, &Vec::from_iter(assignments.iter().filter_map(place)));
+}
+
+/// Keeps the OAuth token fresh for the poll loop, which cannot wait for one.
+pub(crate) async fn renew_tokens(shared: Arc<Shared>) -> Result<(), Error> {
+    let failures = Throttle::default();
+    while let Some(tokens) = &shared.settings.tokens {
+        if let Err(error) = blocking(tokens, |tokens| tokens.fresh()).await
+            && failures.lets_through()
+        {
+            tracing::warn!("{error}");
+        }
+        sleep(INTERVAL / 2).await;
     }
+    Ok(())
 }
 
 async fn note_ends(shared: &Shared, consumer: &Arc<Consumer>, assignments: &[Arc<Assignment>]) {
-    let names: Vec<_> = assignments.iter().map(|assignment| assignment.name.clone()).collect();
-    let ends = blocking(consumer, move |c| offsets::bounds(c, &names, Offset::End, INTERVAL)).await;
-    for (assignment, end) in assignments.iter().zip(ends.unwrap_or_default()) {
-        let mut offsets = assignment.offsets.lock();
+    let (names, survey) =
+        (assignments.iter().map(|it| it.name.clone()).collect(), shared.survey.lock().clone());
+    let ends =
+        blocking(consumer, move |consumer| survey.bounds(consumer, names, Offset::End)).await;
+    for assignment in assignments {
+        let (Some(&end), mut offsets) = (ends.get(&assignment.name), assignment.offsets.lock())
+        else {
+            continue;
+        };
         if offsets.committed >= offsets.end {
             offsets.moved_at = shared.now();
         }

@@ -89,6 +89,6 @@ impl Transactions {
             }
         }
         stage::free(&shared.held, staged);
-        outcome.map_err(|failed| failed.error)
+        outcome.map_err(|failed| *failed.error)
     }
 }

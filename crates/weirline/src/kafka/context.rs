@@ -1,16 +1,26 @@
-//! What the Kafka client calls back: rebalances, errors and logs.
+//! What the Kafka client calls back: rebalances, errors, logs, statistics and OAuth.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::client::Client;
+use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::consumer::{Consumer as _, ConsumerContext, RebalanceProtocol};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::types::RDKafkaRespErr;
-use rdkafka::{ClientContext, TopicPartitionList};
+use rdkafka::{ClientConfig, ClientContext, TopicPartitionList};
 
-use super::{Consumer, TopicPartition};
+use super::{Consumer, TopicPartition, raw};
+use crate::Error;
+use crate::oauth::Tokens;
+use crate::settings::Settings;
+use crate::telemetry::Telemetry;
+
+/// The role of the client that the poll loop serves.
+pub(crate) const CONSUMER: &str = "consumer";
+const STATISTICS_MS: &str = "5000";
 
 /// Lets one log line through every so often, so that an outage does not flood the log.
 #[derive(Default)]
@@ -34,34 +44,81 @@ pub(crate) enum Rebalance {
     Revoke(Vec<TopicPartition>),
 }
 
-#[derive(Default)]
 pub(crate) struct Context {
     /// Answered later from the poll loop, which so never waits for a drain or a commit.
     pub(crate) rebalances: Mutex<Vec<Rebalance>>,
     /// The engine has ended, so rebalances are answered on the spot.
     pub(crate) closing: AtomicBool,
-    /// Errors are kept for a message instead of logged.
-    pub(crate) quiet: bool,
-    pub(crate) last_error: Mutex<Option<String>>,
+    pub(crate) last_error: Mutex<Option<(Option<RDKafkaErrorCode>, String)>>,
+    /// Its name in the metrics. A client without one keeps its errors for a message, and logs none.
+    role: Option<&'static str>,
+    telemetry: Arc<Telemetry>,
+    tokens: Option<Arc<Tokens>>,
     throttle: Throttle,
 }
 
 impl Context {
-    pub(crate) fn quiet() -> Self {
-        Self { quiet: true, ..Self::default() }
+    /// Blocks for an OAuth token, if one is needed.
+    pub(crate) fn connect<C: FromClientConfigAndContext<Self>>(
+        settings: &Settings,
+        mut config: ClientConfig,
+        role: Option<&'static str>,
+    ) -> Result<C, Error> {
+        settings.tokens.as_deref().map(Tokens::fresh).transpose()?;
+        config.set("statistics.interval.ms", if role.is_some() { STATISTICS_MS } else { "0" });
+        let (rebalances, closing, last_error, throttle) = Default::default();
+        let (telemetry, tokens) = (settings.telemetry.clone(), settings.tokens.clone());
+        let context = Self { rebalances, closing, last_error, role, telemetry, tokens, throttle };
+        config.create_with_context(context).map_err(|error| {
+            let why =
+                if let KafkaError::ClientCreation(why) = error { why } else { error.to_string() };
+            Error::Kafka(format!("the client properties do not work: {why}"))
+        })
+    }
+
+    /// Gives a client that nobody polls the OAuth token, which others ask for by themselves.
+    pub(crate) fn authorize(client: &Client<Self>) -> Result<(), Error> {
+        let Some(tokens) = &client.context().tokens else { return Ok(()) };
+        let refused = |why| Error::Kafka(format!("the OAuth token cannot be used: {why}"));
+        raw::set_token(client, &tokens.fresh()?).map_err(refused)
     }
 
     fn warn(&self, text: &str) {
-        if !self.quiet && self.throttle.lets_through() {
+        if self.role.is_some() && self.throttle.lets_through() {
             tracing::warn!("Kafka client: {text}");
         }
     }
 }
 
 impl ClientContext for Context {
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
+
+    fn generate_oauth_token(
+        &self,
+        _: Option<&str>,
+    ) -> Result<rdkafka::client::OAuthToken, Box<dyn std::error::Error>> {
+        let tokens = self.tokens.as_ref().ok_or("OAUTHBEARER needs a token from Builder::oauth")?;
+        let token = if self.role == Some(CONSUMER) {
+            tokens.latest().ok_or("there is no token")?
+        } else {
+            tokens.fresh()?
+        };
+        let lifetime_ms = token.expires_at_ms();
+        Ok(rdkafka::client::OAuthToken {
+            token: token.token,
+            principal_name: token.principal,
+            lifetime_ms,
+        })
+    }
+
+    fn stats_raw(&self, json: &[u8]) {
+        self.telemetry.statistics.lock().extend(self.role.map(|role| (role, json.into())));
+    }
+
     fn log(&self, level: RDKafkaLogLevel, facility: &str, text: &str) {
-        // Consumer properties reach the producer too, and the engine reports failed commits itself.
-        let expected = matches!(facility, "CONFWARN" | "COMMITFAIL");
+        // Consumer properties reach the producer too, and the engine reports failed commits and sends
+        // itself.
+        let expected = matches!(facility, "CONFWARN" | "COMMITFAIL" | "GETPID");
         if level as i32 <= RDKafkaLogLevel::Warning as i32 && !expected {
             self.warn(text);
         } else {
@@ -72,7 +129,7 @@ impl ClientContext for Context {
     fn error(&self, error: KafkaError, reason: &str) {
         // This one follows each failed connection, and would hide its cause.
         if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
-            *self.last_error.lock() = Some(reason.into());
+            *self.last_error.lock() = Some((error.rdkafka_error_code(), reason.into()));
         }
         self.warn(reason);
     }

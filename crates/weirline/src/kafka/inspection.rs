@@ -12,6 +12,7 @@ use rdkafka::metadata::{Metadata, MetadataTopic};
 use serde::Serialize;
 
 use super::context::Context;
+use super::needs::Purpose;
 use super::offsets;
 use super::{Consumer, REQUEST_TIMEOUT, TopicPartition, properties};
 use crate::error::suggestion;
@@ -94,12 +95,15 @@ pub(crate) struct Inspector {
 
 impl Inspector {
     pub(crate) fn connect(settings: &Settings) -> Result<Self, Error> {
-        let refused = |error| Error::Kafka(format!("the client properties do not work: {error}"));
-        let mut config = properties::consumer(settings, 1);
-        config.remove("group.instance.id");
-        let consumer = config.create_with_context(Context::quiet()).map_err(refused)?;
-        let admin = properties::admin(settings).create_with_context(Context::quiet());
-        Ok(Self { settings: settings.clone(), consumer, admin: admin.map_err(refused)? })
+        let consumer = Context::connect(settings, properties::onlooker(settings), None)?;
+        let admin = Context::connect(settings, properties::admin(settings), None)?;
+        let inspector = Self { settings: settings.clone(), consumer, admin };
+        inspector.authorize().map(|()| inspector)
+    }
+
+    pub(crate) fn authorize(&self) -> Result<(), Error> {
+        Context::authorize(self.consumer.client())
+            .and_then(|()| Context::authorize(self.admin.inner()))
     }
 
     pub(crate) fn inspect(&self, dry_run: bool) -> Inspection {
@@ -132,7 +136,7 @@ impl Inspector {
             let usable =
                 self.dead_letter_topic(name).and_then(|topic| match topic.exists || !dry_run {
                     true => Ok(topic),
-                    false => self.create_dead_letter_topic(name, true).map(|()| topic),
+                    false => self.create(name, Purpose::DeadLetters, true).map(|()| topic),
                 });
             match usable {
                 Ok(topic) => found.dead_letter_topics.push(topic),
@@ -154,17 +158,43 @@ impl Inspector {
         }
     }
 
-    pub(crate) fn unreachable(&self, error: &KafkaError) -> Error {
-        // The client hands over its complaints when it is polled.
+    /// Polls for a moment, which has the client hand over its complaints, and gives the last's code.
+    fn hear_complaints(&self) -> Option<RDKafkaErrorCode> {
         let until = Instant::now() + Duration::from_millis(100);
         while Instant::now() < until {
             self.consumer.poll(Duration::from_millis(10));
         }
-        let cause = self.consumer.context().last_error.lock().take();
-        Error::Unreachable {
-            brokers: self.settings.brokers.clone(),
-            cause: cause.unwrap_or_else(|| format!("no answer in {REQUEST_TIMEOUT:?} ({error})")),
+        self.consumer.context().last_error.lock().as_ref()?.0
+    }
+
+    pub(crate) fn unreachable(&self, error: &KafkaError) -> Error {
+        if let Some(code @ RDKafkaErrorCode::GroupAuthorizationFailed) = self.hear_complaints() {
+            return group_refused(&self.settings, &KafkaError::Global(code));
         }
+        let brokers = self.settings.brokers.clone();
+        let (code, cause) = self
+            .consumer
+            .context()
+            .last_error
+            .lock()
+            .take()
+            .unwrap_or_else(|| (None, format!("no answer in {REQUEST_TIMEOUT:?} ({error})")));
+        let check = match code {
+            Some(RDKafkaErrorCode::Authentication) if self.settings.tokens.is_some() => {
+                "the OAuth token"
+            }
+            Some(RDKafkaErrorCode::Authentication) => {
+                "sasl.username, sasl.password and sasl.mechanism"
+            }
+            _ if cause.contains("certificate verify failed") => {
+                "that ssl.ca.location holds the CA of the brokers' certificates, and that those name these hosts"
+            }
+            _ if cause.contains("alert") => {
+                "the client's certificate: ssl.certificate.location and ssl.key.location"
+            }
+            _ => return Error::Unreachable { brokers, cause },
+        };
+        Error::Kafka(format!("cannot sign in to Kafka at {brokers}: {cause}. Check {check}"))
     }
 
     pub(crate) fn unreadable(&self, topic: &str, code: RDKafkaErrorCode) -> Error {
@@ -177,6 +207,9 @@ impl Inspector {
                     self.settings.brokers,
                     suggestion(topic, names)
                 )
+            }
+            RDKafkaErrorCode::TopicAuthorizationFailed => {
+                "is closed to this client by its ACLs; `weirline init --print acls` lists those needed".into()
             }
             code => format!("cannot be read: {code}. Check the topic and this client's ACLs"),
         };
@@ -204,10 +237,13 @@ impl Inspector {
                 Err(error) if is_refusal(&error) => {
                     return Err(group_refused(&self.settings, &error));
                 }
-                Err(error) if started.elapsed() >= patience => {
-                    return Err(self.unreachable(&error));
+                Err(error) => {
+                    let is_closed =
+                        self.hear_complaints() == Some(RDKafkaErrorCode::GroupAuthorizationFailed);
+                    if is_closed || started.elapsed() >= patience {
+                        return Err(self.unreachable(&error));
+                    }
                 }
-                Err(_) => std::thread::sleep(Duration::from_millis(100)),
             }
         };
         let begun: BTreeSet<_> = names

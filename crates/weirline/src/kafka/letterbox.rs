@@ -1,5 +1,6 @@
 //! Checks and creates the topics that Weirline writes to.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use rdkafka::admin::{
@@ -8,22 +9,14 @@ use rdkafka::admin::{
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode};
 
 use super::inspection::{DeadLetterTopic, Inspector, partitions_in, topic_error};
+use super::needs::{OwnTopic, Purpose};
 use super::{REQUEST_TIMEOUT, broker_for};
 use crate::{Error, Payload};
 
-const FOR_EVER: Keeping<'_> = Keeping { policy: "delete", retention_ms: "-1" };
-const COMPACTED: Keeping<'_> = Keeping { policy: "compact", ..FOR_EVER };
-/// Compaction spares the newest segment, and each assignment reads all that is left.
-const COMPACTED_SEGMENT_BYTES: &str = "33554432";
 const HEADER_ROOM: u64 = 64 << 10;
 const MOST_DEAD_LETTER_PARTITIONS: usize = 12;
-
-/// How long a topic keeps its records.
-#[derive(Clone, Copy, PartialEq)]
-struct Keeping<'a> {
-    policy: &'a str,
-    retention_ms: &'a str,
-}
+/// Compaction spares the newest segment, and each assignment reads all that is left.
+const HOLDS_SEGMENT_BYTES: &str = "33554432";
 
 impl Inspector {
     /// Nothing, if the broker does not say: reading configs needs a right of its own.
@@ -46,7 +39,14 @@ impl Inspector {
                     retention_ms: None,
                 });
             }
-            Some(code) => return Err(unusable(name, format!("cannot be used: {code}"))),
+            Some(code) => {
+                return Err(unusable(
+                    name,
+                    format!(
+                        "cannot be used: {code}. Check this client's ACLs against `weirline init --print acls`"
+                    ),
+                ));
+            }
         }
         let config = self.config(name, &["cleanup.policy", "retention.ms"]);
         if config[0].as_ref().is_some_and(|policy| policy.contains("compact")) {
@@ -61,43 +61,21 @@ impl Inspector {
         Ok(DeadLetterTopic { name: name.into(), exists: true, retention_ms })
     }
 
+    /// How long the source topics keep records, where that has a limit and the brokers say.
+    pub(crate) fn retention(&self) -> BTreeMap<String, Duration> {
+        let of = |topic: &String| {
+            let [policy, ms] =
+                <[_; 2]>::try_from(self.config(topic, &["cleanup.policy", "retention.ms"])).ok()?;
+            policy?
+                .contains("delete")
+                .then_some((topic.clone(), Duration::from_millis(ms?.parse().ok()?)))
+        };
+        self.settings.topics.iter().filter_map(of).collect()
+    }
+
     /// How many partitions a topic has: none if it does not exist.
     fn size_of(&self, topic: &str) -> Result<usize, Error> {
         Ok(partitions_in(&self.describe(topic, Duration::ZERO)?).len())
-    }
-
-    pub(crate) fn create_dead_letter_topic(&self, name: &str, dry_run: bool) -> Result<(), Error> {
-        let sizes = self.settings.topics.iter().map(|topic| self.size_of(topic));
-        let partitions = sizes.sum::<Result<usize, _>>()?.clamp(1, MOST_DEAD_LETTER_PARTITIONS);
-        self.create(name, partitions, FOR_EVER, dry_run)
-    }
-
-    pub(crate) fn provide_review_topic(&self) -> Result<(), Error> {
-        self.provide(&self.settings.review_topic(), 1, FOR_EVER)
-    }
-
-    /// It has a partition for each of the source's. Values that dead letters leave out pass through
-    /// it, so then it keeps them no longer than the source does.
-    pub(crate) fn provide_private_topic(&self, name: &str, source: &str) -> Result<(), Error> {
-        let is_sensitive = self.settings.payload == Payload::Reference;
-        let retention =
-            is_sensitive.then(|| self.config(source, &["retention.ms"]).pop()?).flatten();
-        let keeping = retention
-            .as_deref()
-            .map_or(FOR_EVER, |retention_ms| Keeping { retention_ms, ..FOR_EVER });
-        self.provide(name, self.size_of(source)?.max(1), keeping)
-    }
-
-    pub(crate) fn provide_holds_topic(&self, source: &str) -> Result<(), Error> {
-        let name = self.settings.holds_topic(source);
-        self.provide(&name, self.size_of(source)?.max(1), COMPACTED)?;
-        match &self.config(&name, &["cleanup.policy"])[0] {
-            Some(policy) if policy != COMPACTED.policy => Err(unusable(
-                &name,
-                "could forget a held key. Set its cleanup.policy to compact".into(),
-            )),
-            _ => Ok(()),
-        }
     }
 
     /// How many retry topics `source` has, whatever the settings ask for now.
@@ -109,10 +87,60 @@ impl Inspector {
         Ok(stages)
     }
 
+    /// How a topic is to be made: with the sources' replication, and room for their largest record.
+    pub(crate) fn plan(&self, name: &str, purpose: Purpose<'_>) -> Result<OwnTopic, Error> {
+        let (mut replicas, mut largest, mut all_partitions) = (1, None::<u64>, 0);
+        for source in &self.settings.topics {
+            let metadata = self.describe(source, Duration::ZERO)?;
+            for partition in metadata.topics().iter().flat_map(|topic| topic.partitions()) {
+                (replicas, all_partitions) =
+                    (partition.replicas().len().max(replicas), all_partitions + 1);
+            }
+            let limit = self.config(source, &["max.message.bytes"]).pop().flatten();
+            largest = largest.max(limit.and_then(|bytes| bytes.parse().ok()));
+        }
+        let mut config = BTreeMap::from(
+            [("cleanup.policy", "delete"), ("retention.ms", "-1"), ("retention.bytes", "-1")]
+                .map(|(name, value)| (name, value.to_owned())),
+        );
+        config.extend(largest.map(|bytes| {
+            ("max.message.bytes", (bytes + HEADER_ROOM).min(i32::MAX as u64).to_string())
+        }));
+        match purpose {
+            Purpose::Holds(_) => config.extend([
+                ("cleanup.policy", "compact".into()),
+                ("segment.bytes", HOLDS_SEGMENT_BYTES.into()),
+            ]),
+            // Values that dead letters leave out pass through it.
+            Purpose::Comebacks(source) if self.settings.payload == Payload::Reference => {
+                config.extend(
+                    self.config(source, &["retention.ms"])
+                        .pop()
+                        .flatten()
+                        .map(|ms| ("retention.ms", ms)),
+                );
+            }
+            _ => {}
+        }
+        let partitions = match purpose {
+            Purpose::DeadLetters => all_partitions.clamp(1, MOST_DEAD_LETTER_PARTITIONS),
+            _ => self.least_partitions(purpose)?,
+        };
+        Ok(OwnTopic { name: name.into(), partitions, replicas, config })
+    }
+
+    fn least_partitions(&self, purpose: Purpose<'_>) -> Result<usize, Error> {
+        match purpose {
+            Purpose::DeadLetters | Purpose::Review => Ok(1),
+            Purpose::Comebacks(source) | Purpose::Holds(source) => Ok(self.size_of(source)?.max(1)),
+        }
+    }
+
     /// Creates or widens a topic, if need be, and waits until it can be used.
-    fn provide(&self, name: &str, partitions: usize, keeping: Keeping<'_>) -> Result<(), Error> {
+    pub(crate) fn provide(&self, name: &str, purpose: Purpose<'_>) -> Result<(), Error> {
+        let partitions = self.least_partitions(purpose)?;
         match self.size_of(name)? {
-            0 => self.create(name, partitions, keeping, false)?,
+            0 => self.create(name, purpose, false)?,
             size if size < partitions => {
                 let more = NewPartitions::new(name, partitions);
                 let added = pollster::block_on(self.admin.create_partitions([&more], &options()));
@@ -123,8 +151,18 @@ impl Inspector {
                     )
                 })?;
             }
-            _ if keeping == COMPACTED => {}
-            _ => return self.dead_letter_topic(name).map(drop),
+            _ if !matches!(purpose, Purpose::Holds(_)) => {
+                return self.dead_letter_topic(name).map(drop);
+            }
+            _ if self.config(name, &["cleanup.policy"])[0]
+                .as_ref()
+                .is_none_or(|it| it == "compact") => {}
+            _ => {
+                return Err(unusable(
+                    name,
+                    "could forget a held key. Set its cleanup.policy to compact".into(),
+                ));
+            }
         }
         let started = Instant::now();
         while self.size_of(name)? < partitions && started.elapsed() < REQUEST_TIMEOUT {
@@ -133,41 +171,24 @@ impl Inspector {
         Ok(())
     }
 
-    /// With the sources' replication, and room for their largest record.
-    fn create(
+    pub(crate) fn create(
         &self,
         name: &str,
-        partitions: usize,
-        keeping: Keeping<'_>,
+        purpose: Purpose<'_>,
         dry_run: bool,
     ) -> Result<(), Error> {
-        let Keeping { policy, retention_ms } = keeping;
-        let (mut replicas, mut largest) = (1, None::<u64>);
-        for source in &self.settings.topics {
-            let metadata = self.describe(source, Duration::ZERO)?;
-            let partitions = metadata.topics().iter().flat_map(|topic| topic.partitions());
-            replicas =
-                partitions.map(|partition| partition.replicas().len()).fold(replicas, usize::max);
-            let limit = self.config(source, &["max.message.bytes"]).pop().flatten();
-            largest = largest.max(limit.and_then(|bytes| bytes.parse().ok()));
-        }
-        let size = largest.map(|bytes| (bytes + HEADER_ROOM).min(i32::MAX as u64).to_string());
+        let OwnTopic { partitions, replicas, config, .. } = self.plan(name, purpose)?;
         let mut topic =
-            NewTopic::new(name, partitions as i32, TopicReplication::Fixed(replicas as i32))
-                .set("cleanup.policy", policy)
-                .set("retention.ms", retention_ms)
-                .set("retention.bytes", "-1");
-        topic.config.extend(size.as_deref().map(|size| ("max.message.bytes", size)));
-        topic
-            .config
-            .extend((keeping == COMPACTED).then_some(("segment.bytes", COMPACTED_SEGMENT_BYTES)));
-        let options = options().validate_only(dry_run);
-        let created = pollster::block_on(self.admin.create_topics([&topic], &options));
+            NewTopic::new(name, partitions as i32, TopicReplication::Fixed(replicas as i32));
+        topic.config.extend(config.iter().map(|(name, value)| (*name, &**value)));
+        let created = pollster::block_on(
+            self.admin.create_topics([&topic], &options().validate_only(dry_run)),
+        );
         refusal(created, RDKafkaErrorCode::TopicAlreadyExists).map_err(|cause| {
             let advice = format!(
-                "does not exist, and cannot be created: {cause}. Create it, with {partitions} \
-                 partitions, cleanup.policy={policy} and retention.ms={retention_ms}, or let this \
-                 client do so"
+                "does not exist, and cannot be created: {cause}. Let this client create it, or do as \
+                 `weirline init --print topics` says: {partitions} partitions, cleanup.policy={} and retention.ms={}",
+                config["cleanup.policy"], config["retention.ms"]
             );
             unusable(name, advice)
         })

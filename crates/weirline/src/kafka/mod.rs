@@ -3,6 +3,7 @@
 pub(crate) mod context;
 pub(crate) mod inspection;
 pub(crate) mod letterbox;
+pub(crate) mod needs;
 pub(crate) mod offsets;
 pub(crate) mod preparation;
 pub(crate) mod producer;
@@ -11,6 +12,7 @@ pub(crate) mod properties;
 pub(crate) mod raw;
 pub(crate) mod reader;
 pub(crate) mod transactions;
+pub(crate) mod watch;
 
 use std::fmt;
 use std::sync::Arc;

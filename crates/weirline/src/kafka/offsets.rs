@@ -72,6 +72,20 @@ pub(crate) fn bounds(
     in_order(names, &answer, |_, at| at.ok_or(KafkaError::OffsetFetch(missing)))
 }
 
+/// For each partition and time, its first offset with that timestamp or a later one.
+pub(crate) fn at_times(
+    consumer: &Consumer,
+    names: &[TopicPartition],
+    times_ms: &[i64],
+    timeout: Duration,
+) -> KafkaResult<Vec<Option<i64>>> {
+    let asked = names
+        .iter()
+        .zip(times_ms)
+        .map(|(name, &time)| (name, Offset::Offset(time.max(0)), NO_EPOCH));
+    in_order(names, &consumer.offsets_for_times(list(asked), timeout)?, |_, offset| Ok(offset))
+}
+
 pub(crate) fn committed(
     consumer: &Consumer,
     names: &[TopicPartition],

@@ -8,6 +8,7 @@ use weirline_core::{Checkpoint, FailureKind, Lineage};
 
 use super::context::Throttle;
 use super::inspection::Inspector;
+use super::needs::Purpose;
 use super::offsets::{self, Commit, NO_EPOCH};
 use super::{TopicPartition, log_id};
 use crate::engine::guests::PrivateTopics;
@@ -28,7 +29,7 @@ pub(crate) fn prepare(
     }
     for topic in &found.dead_letter_topics {
         match topic.retention_ms {
-            _ if !topic.exists => inspector.create_dead_letter_topic(&topic.name, false)?,
+            _ if !topic.exists => inspector.provide(&topic.name, Purpose::DeadLetters)?,
             Some(ms) => tracing::warn!(
                 "dead-letter topic \"{}\" deletes records after {} hours; set its retention.ms to -1 \
                  to keep them",

@@ -1,9 +1,10 @@
 //! A producer that tells a record which can never be stored from a broker that is not storing.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use rdkafka::ClientConfig;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::future_producer::OwnedDeliveryResult;
 use rdkafka::producer::{FutureProducer, Producer as _};
@@ -12,6 +13,7 @@ use tokio::sync::RwLock;
 use super::context::Context;
 use super::properties;
 use crate::settings::Settings;
+use crate::telemetry::Telemetry;
 use crate::{Error, Output, ReviewEvent, review};
 
 /// The client copies each record, so this bounds what is held twice.
@@ -40,11 +42,6 @@ impl SendError {
     }
 }
 
-pub(crate) fn connect(config: &ClientConfig) -> Result<Client, Error> {
-    let client = config.create_with_context(Context::default());
-    client.map_err(|error| Error::Kafka(format!("the producer cannot start: {error}")))
-}
-
 /// The offset at which a record was stored.
 pub(crate) fn stored_at(client: &Client, report: OwnedDeliveryResult) -> Result<i64, SendError> {
     use RDKafkaErrorCode::{
@@ -67,14 +64,19 @@ pub(crate) fn stored_at(client: &Client, report: OwnedDeliveryResult) -> Result<
 
 pub(crate) struct Producer {
     client: Client,
+    telemetry: Arc<Telemetry>,
     /// Shared by records in flight. One that must travel alone takes it for itself.
     road: RwLock<()>,
 }
 
 impl Producer {
-    pub(crate) fn new(settings: &Settings) -> Result<Self, Error> {
-        let client = connect(&properties::producer(settings))?;
-        Ok(Self { client, road: RwLock::with_max_readers((), MOST_IN_FLIGHT) })
+    pub(crate) fn new(settings: &Settings, role: &'static str) -> Result<Self, Error> {
+        let client = Context::connect(settings, properties::producer(settings), Some(role))?;
+        Ok(Self {
+            client,
+            telemetry: settings.telemetry.clone(),
+            road: RwLock::with_max_readers((), MOST_IN_FLIGHT),
+        })
     }
 
     /// Has the client learn a topic's partitions now, where it would take minutes. It blocks.
@@ -91,6 +93,7 @@ impl Producer {
         match sent {
             // The broker refuses whole batches, so a neighbour may have been the cause.
             Err(SendError::TooLarge | SendError::Invalid(_) | SendError::Unconfirmed) => {
+                self.telemetry.repeated_sends.fetch_add(1, Relaxed);
                 let _alone = self.road.write().await;
                 self.send_once(output).await
             }
@@ -113,6 +116,8 @@ impl Producer {
     }
 
     async fn send_once(&self, output: &Output) -> Result<i64, SendError> {
-        stored_at(&self.client, self.client.send(output.for_client(), Duration::ZERO).await)
+        let sent =
+            stored_at(&self.client, self.client.send(output.for_client(), Duration::ZERO).await);
+        sent.inspect_err(|_| _ = self.telemetry.failed_sends.fetch_add(1, Relaxed))
     }
 }

@@ -112,6 +112,14 @@ fn conflict(settings: &Settings, name: &str) -> Option<String> {
         let is_safe = consumer_property(settings, name) == Some("read_committed");
         return (!is_safe).then(|| "exactly-once delivery needs read_committed".into());
     }
+    let is_oauth = |name| {
+        settings.properties.get(name).is_some_and(|it| it.eq_ignore_ascii_case("OAUTHBEARER"))
+    };
+    if name.starts_with("sasl.mechanism") && is_oauth(name) && settings.tokens.is_none() {
+        return Some(
+            "OAUTHBEARER needs the library, where Builder::oauth supplies the tokens".into(),
+        );
+    }
     let classic_only =
         ["session.timeout.ms", "heartbeat.interval.ms", "partition.assignment.strategy"];
     if !is_classic(settings) {
@@ -205,6 +213,13 @@ pub(crate) fn consumer(settings: &Settings, partitions: usize) -> ClientConfig {
     config
 }
 
+/// A consumer that never joins the group.
+pub(crate) fn onlooker(settings: &Settings) -> ClientConfig {
+    let mut config = consumer(settings, 1);
+    config.remove("group.instance.id");
+    config
+}
+
 pub(crate) fn producer(settings: &Settings) -> ClientConfig {
     let defaults = [
         ("enable.idempotence", "true"),
@@ -231,7 +246,7 @@ pub(crate) fn transactional_producer(settings: &Settings) -> ClientConfig {
     let random = || format!("{:016x}", fastrand::u64(..));
     let member = consumer_property(settings, "group.instance.id").map_or_else(random, String::from);
     let mut config = producer(settings);
-    config.set("transactional.id", format!("weirline-{}-{member}", settings.group));
+    config.set("transactional.id", settings.transactional_id_prefix() + &member);
     config.set("transaction.timeout.ms", transaction_timeout(settings).as_millis().to_string());
     // The client then takes the transaction's, which is the most that it allows.
     config.remove("message.timeout.ms").remove("delivery.timeout.ms");

@@ -1,22 +1,24 @@
 //! The calls to librdkafka that its Rust wrapper lacks. All of the crate's `unsafe` is here.
 //!
 //! The wrapper reads one message at a time, at about twice the cost of a batch read. It panics on
-//! header names and commit metadata that are not UTF-8, and knows no leader epochs or topic ids.
+//! header names and commit metadata that are not UTF-8, and knows no leader epochs, topic ids or
+//! members of a group under the consumer protocol.
 
-use std::ffi::{CString, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdkafka::TopicPartitionList;
 use rdkafka::bindings as sys;
+use rdkafka::client::Client;
 use rdkafka::consumer::Consumer as _;
 use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::message::{BorrowedHeaders, OwnedHeaders};
+use rdkafka::{ClientContext, TopicPartitionList};
 
 use super::{Consumer, TopicPartition};
-use crate::Header;
+use crate::{Header, OAuthToken};
 
 type Callback = Box<dyn Fn() + Send + Sync>;
 
@@ -250,6 +252,73 @@ pub(crate) fn set_leader_epoch(list: &mut TopicPartitionList, index: usize, epoc
     unsafe { sys::rd_kafka_topic_partition_set_leader_epoch(element(list, index), epoch) }
 }
 
+/// Hands a client a token outside its own requests for one.
+pub(crate) fn set_token<C: ClientContext>(
+    client: &Client<C>,
+    token: &OAuthToken,
+) -> Result<(), String> {
+    let text = |text: &str| CString::new(text).map_err(|_| "it holds a NUL character");
+    let (value, principal, mut why) = (text(&token.token)?, text(&token.principal)?, [0u8; 256]);
+    // SAFETY: the client is alive, both strings are copied, and `why` has the room that is named.
+    let error = unsafe {
+        let (client, until) = (client.native_ptr(), token.expires_at_ms());
+        let (room, size) = (why.as_mut_ptr().cast(), why.len());
+        sys::rd_kafka_oauthbearer_set_token(
+            client,
+            value.as_ptr(),
+            until,
+            principal.as_ptr(),
+            ptr::null_mut(),
+            0,
+            room,
+            size,
+        )
+    };
+    succeeded(error)
+        .map_err(|_| CStr::from_bytes_until_nul(&why).unwrap_or_default().to_string_lossy().into())
+}
+
+fn succeeded(error: sys::rd_kafka_resp_err_t) -> Result<(), RDKafkaErrorCode> {
+    match error.into() {
+        RDKafkaErrorCode::NoError => Ok(()),
+        error => Err(error),
+    }
+}
+
+/// Makes an admin request with `send`, and gives its answer to `read` if there is no error.
+fn ask<T>(
+    (consumer, broker): (&Consumer, i32),
+    (operation, timeout): (sys::rd_kafka_admin_op_t, Duration),
+    send: impl FnOnce(
+        *mut sys::rd_kafka_t,
+        *mut sys::rd_kafka_AdminOptions_t,
+        *mut sys::rd_kafka_queue_t,
+    ),
+    read: impl FnOnce(*mut sys::rd_kafka_event_t) -> Result<T, RDKafkaErrorCode>,
+) -> Result<T, RDKafkaErrorCode> {
+    let client = consumer.client().native_ptr();
+    // SAFETY: each object is made, used and destroyed here, in that order. A request copies its
+    // arguments, and is always answered.
+    unsafe {
+        let (options, queue) =
+            (sys::rd_kafka_AdminOptions_new(client, operation), sys::rd_kafka_queue_new(client));
+        sys::rd_kafka_AdminOptions_set_request_timeout(
+            options,
+            timeout.as_millis() as i32,
+            ptr::null_mut(),
+            0,
+        );
+        sys::rd_kafka_AdminOptions_set_broker(options, broker, ptr::null_mut(), 0);
+        send(client, options, queue);
+        let event = sys::rd_kafka_queue_poll(queue, -1);
+        let answer = succeeded(sys::rd_kafka_event_error(event)).and_then(|()| read(event));
+        sys::rd_kafka_event_destroy(event);
+        sys::rd_kafka_queue_destroy(queue);
+        sys::rd_kafka_AdminOptions_destroy(options);
+        answer
+    }
+}
+
 /// Asks a broker for a topic's id, and gives half of its bits: 0 if the broker has no ids.
 pub(crate) fn topic_id(
     consumer: &Consumer,
@@ -257,49 +326,60 @@ pub(crate) fn topic_id(
     broker: i32,
     timeout: Duration,
 ) -> Result<u64, RDKafkaErrorCode> {
-    let client = consumer.client().native_ptr();
     let topic = CString::new(topic).map_err(|_| RDKafkaErrorCode::InvalidTopic)?;
-    let timeout_ms = timeout.as_millis() as i32;
-    // SAFETY: each object is made, used and destroyed here, in that order. The request copies its
-    // arguments, and the answer is read before its event is destroyed.
-    unsafe {
-        let options = sys::rd_kafka_AdminOptions_new(
-            client,
-            sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS,
-        );
-        sys::rd_kafka_AdminOptions_set_request_timeout(options, timeout_ms, ptr::null_mut(), 0);
-        sys::rd_kafka_AdminOptions_set_broker(options, broker, ptr::null_mut(), 0);
+    // SAFETY: `ask` gives live objects, and the request copies the collection.
+    let send = |client, options: *mut _, queue| unsafe {
         let topics = sys::rd_kafka_TopicCollection_of_topic_names(&mut topic.as_ptr(), 1);
-        let queue = sys::rd_kafka_queue_new(client);
         sys::rd_kafka_DescribeTopics(client, topics, options, queue);
-        let event = sys::rd_kafka_queue_poll(queue, -1);
-        let id = described_id(event);
-        sys::rd_kafka_event_destroy(event);
-        sys::rd_kafka_queue_destroy(queue);
         sys::rd_kafka_TopicCollection_destroy(topics);
-        sys::rd_kafka_AdminOptions_destroy(options);
-        id
-    }
-}
-
-/// # Safety
-/// `event` is a live answer to `rd_kafka_DescribeTopics`.
-unsafe fn described_id(event: *mut sys::rd_kafka_event_t) -> Result<u64, RDKafkaErrorCode> {
-    let ok = |error: sys::rd_kafka_resp_err_t| match error.into() {
-        RDKafkaErrorCode::NoError => Ok(()),
-        error => Err(error),
     };
     // SAFETY: the event owns all that is read, and a null error reads as no error.
-    unsafe {
-        ok(sys::rd_kafka_event_error(event))?;
-        let mut count = 0;
-        let result = sys::rd_kafka_event_DescribeTopics_result(event);
-        let topics = sys::rd_kafka_DescribeTopics_result_topics(result, &mut count);
-        if count == 0 {
-            return Err(RDKafkaErrorCode::BadMessage);
+    let read =
+        |event| unsafe {
+            let (result, mut count) = (sys::rd_kafka_event_DescribeTopics_result(event), 0);
+            let topics = sys::rd_kafka_DescribeTopics_result_topics(result, &mut count);
+            let topic = *(count > 0).then_some(topics).ok_or(RDKafkaErrorCode::BadMessage)?;
+            succeeded(sys::rd_kafka_error_code(sys::rd_kafka_TopicDescription_error(topic)))?;
+            Ok(sys::rd_kafka_Uuid_least_significant_bits(sys::rd_kafka_TopicDescription_topic_id(
+                topic,
+            )) as u64)
+        };
+    ask(
+        (consumer, broker),
+        (sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS, timeout),
+        send,
+        read,
+    )
+}
+
+/// Asks a group's coordinator how many members it has, under either protocol.
+pub(crate) fn members(
+    consumer: &Consumer,
+    group: &str,
+    broker: i32,
+    timeout: Duration,
+) -> Result<usize, RDKafkaErrorCode> {
+    let group = CString::new(group).map_err(|_| RDKafkaErrorCode::InvalidGroupId)?;
+    // SAFETY: `ask` gives live objects, and the name is copied.
+    let send = |client, options: *mut _, queue| unsafe {
+        sys::rd_kafka_DescribeConsumerGroups(client, &mut group.as_ptr(), 1, options, queue);
+    };
+    // SAFETY: as for a topic's id.
+    let read = |event| unsafe {
+        let (result, mut count) = (sys::rd_kafka_event_DescribeConsumerGroups_result(event), 0);
+        let groups = sys::rd_kafka_DescribeConsumerGroups_result_groups(result, &mut count);
+        let group = *(count > 0).then_some(groups).ok_or(RDKafkaErrorCode::BadMessage)?;
+        match succeeded(sys::rd_kafka_error_code(sys::rd_kafka_ConsumerGroupDescription_error(
+            group,
+        ))) {
+            Err(RDKafkaErrorCode::GroupIdNotFound) => Ok(0),
+            found => found.map(|()| sys::rd_kafka_ConsumerGroupDescription_member_count(group)),
         }
-        ok(sys::rd_kafka_error_code(sys::rd_kafka_TopicDescription_error(*topics)))?;
-        let id = sys::rd_kafka_TopicDescription_topic_id(*topics);
-        Ok(sys::rd_kafka_Uuid_least_significant_bits(id) as u64)
-    }
+    };
+    ask(
+        (consumer, broker),
+        (sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBECONSUMERGROUPS, timeout),
+        send,
+        read,
+    )
 }

@@ -24,11 +24,9 @@ pub(crate) struct Reader(Arc<Consumer>);
 
 impl Reader {
     pub(crate) fn new(settings: &Settings) -> Result<Self, Error> {
-        let mut config = properties::consumer(settings, 1);
-        config.remove("group.instance.id").set("fetch.wait.max.ms", "1");
-        let consumer = config.create_with_context(Context::quiet());
-        let refused = |error| Error::Kafka(format!("the client properties do not work: {error}"));
-        Ok(Self(Arc::new(consumer.map_err(refused)?)))
+        let mut config = properties::onlooker(settings);
+        config.set("fetch.wait.max.ms", "1");
+        Ok(Self(Arc::new(Context::connect(settings, config, None)?)))
     }
 
     /// Gives each record in `offsets`, up to the end of the partition, and blocks.
@@ -38,6 +36,7 @@ impl Reader {
         offsets: Range<i64>,
         mut each: impl FnMut(Record) -> Result<(), E>,
     ) -> Result<(), E> {
+        Context::authorize(self.0.client())?;
         let failed =
             |why: &dyn std::fmt::Display| Error::Kafka(format!("cannot read {name}: {why}"));
         let parker = Parker::new();

@@ -1,6 +1,7 @@
 //! Writes records and a commit in one transaction. Every call blocks.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rdkafka::consumer::ConsumerGroupMetadata;
@@ -8,14 +9,17 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::producer::Producer as _;
 use rdkafka::{ClientConfig, TopicPartitionList};
 
+use super::context::Context;
 use super::producer::{self, Client, MOST_IN_FLIGHT, SendError};
 use super::properties;
 use crate::settings::Settings;
 use crate::{Error, Output};
 
+const ROLE: &str = "transactions";
+
 /// A transaction that has not committed, or may not have.
 pub(crate) struct Failed {
-    pub(crate) error: KafkaError,
+    pub(crate) error: Box<KafkaError>,
     /// Which topic did not store an output, and why, if that was the cause.
     pub(crate) refusal: Option<String>,
     /// The outputs that their topics can never take, by their places.
@@ -23,6 +27,7 @@ pub(crate) struct Failed {
 }
 
 pub(crate) struct Transactor {
+    settings: Settings,
     config: ClientConfig,
     timeout: Duration,
     client: Option<Client>,
@@ -34,16 +39,16 @@ impl Transactor {
             properties::transactional_producer(settings),
             properties::transaction_timeout(settings),
         );
-        let client = producer::connect(&config)?;
+        let client: Client = Context::connect(settings, config.clone(), Some(ROLE))?;
         // A new cluster makes its transaction log when it is first asked.
         client.init_transactions(timeout.max(6 * super::REQUEST_TIMEOUT)).map_err(|error| {
             Error::Kafka(format!(
                 "the brokers allow no transaction: {error}. Check the ACLs for transactional ids that start with \
-                 \"weirline-{}-\", and that transaction.state.log.replication.factor suits the cluster",
-                settings.group
+                 \"{}\", and that transaction.state.log.replication.factor suits the cluster",
+                settings.transactional_id_prefix()
             ))
         })?;
-        Ok(Self { config, timeout, client: Some(client) })
+        Ok(Self { settings: settings.clone(), config, timeout, client: Some(client) })
     }
 
     /// A new producer with the same id fences the old one off, and ends what that has left open.
@@ -51,7 +56,9 @@ impl Transactor {
         if let Some(client) = &self.client {
             return Ok(client.clone());
         }
-        let client: Client = self.config.create_with_context(Default::default())?;
+        let client = Context::connect(&self.settings, self.config.clone(), Some(ROLE));
+        let client: Client =
+            client.map_err(|error| KafkaError::ClientCreation(error.to_string()))?;
         client.init_transactions(self.timeout)?;
         Ok(self.client.insert(client).clone())
     }
@@ -75,6 +82,7 @@ impl Transactor {
         let outcome = self.client().and_then(|client| {
             client.begin_transaction()?;
             let failures = send(&client, outputs);
+            self.settings.telemetry.failed_sends.fetch_add(failures.len() as u64, Relaxed);
             suspects
                 .extend(failures.iter().filter(|(_, why)| why.is_unfit()).map(|&(place, _)| place));
             if let Some((place, why)) = failures.iter().min_by_key(|(_, why)| !why.is_unfit()) {
@@ -89,7 +97,7 @@ impl Transactor {
         outcome.map_err(|error| {
             self.abort();
             Failed {
-                error,
+                error: error.into(),
                 refusal,
                 unfit: self.single_out(outputs, &suspects).unwrap_or_default(),
             }
