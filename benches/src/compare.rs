@@ -5,57 +5,17 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use clap::{Parser, ValueEnum};
-use comfy_table::{Table, presets};
 use serde_json::Value;
 use weirline_testkit::{Cluster, ClusterOptions, Kafka, Postgres, unique};
 
-use crate::{http, policies, review, sql};
+use crate::contestants::*;
+use crate::results::Results;
+use crate::{chart, http, policies, review, shapes, sql};
 
-const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers/peers");
-const FIGURES: &[&str] = &[
-    "decide_p99_us",
-    "records_per_s",
-    "cpu_ns_per_record",
-    "p50_ms",
-    "p99_ms",
-    "cpu_percent",
-    "mean_wait_ms",
-    "peak_rss_mib",
-    "hot_key_busy",
-    "cold_keys_done_ms",
-    "dead_letters_per_s",
-    "intake_per_s",
-    "replay_per_s",
-    "slowest_page_ms",
-    "slowest_list_ms",
-];
-
-/// A name, the program that runs it, and that program's name for it.
-type Contestant = (&'static str, &'static str, &'static str);
-
-const WEIRLINE: Contestant = ("Weirline", "pass", "weirline");
-const MIMALLOC: Contestant = ("Weirline, mimalloc", "pass-mimalloc", "weirline");
-const BATCH: Contestant = ("Weirline, batch handler", "pass", "weirline-batch");
-const BLOCKING: Contestant = ("Weirline, blocking handler", "pass", "weirline-blocking");
-const BARE: Contestant = ("bare rdkafka poll", "pass", "bare");
-const TIMERS: Contestant = ("tokio tasks, no Kafka", "pass", "timers");
-const JAVA: Contestant = ("bare Java loop", PEERS, "loop");
-const SPRING: Contestant = ("Spring Kafka", PEERS, "spring");
-const PARALLEL: Contestant = ("Parallel Consumer", PEERS, "parallel-consumer");
-const BINARY: Contestant = ("weirline run", "weirline", "");
-const IN_SQLITE: Contestant = ("review store in SQLite", "weirline", "sqlite");
-const IN_POSTGRES: Contestant = ("review store in PostgreSQL", "weirline", "postgres");
-const HOLDING: Contestant = ("100,000 keys held", "pass", "held");
-const NOT_HOLDING: Contestant = ("no key held", "pass", "unheld");
-const EXACTLY_ONCE: Contestant = ("exactly once", "weirline", "exactly_once");
-const AT_LEAST_ONCE: Contestant = ("at least once", "weirline", "at_least_once");
-const COPY: Contestant = ("bare binary COPY", PEERS, "copy");
-const POSTER: Contestant = ("bare reqwest loop", "pass", "bare");
-
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum Workload {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub(crate) enum Workload {
     Drain,
     Slow,
     Wide,
@@ -70,6 +30,9 @@ enum Workload {
     Isolation,
     Review,
     Audit,
+    Metrics,
+    Members,
+    Size,
 }
 
 /// Measures Weirline beside its peers and the bare client, on real Kafka.
@@ -86,6 +49,12 @@ struct Arguments {
     /// Leave out the JVM peers
     #[arg(long)]
     no_peers: bool,
+    /// Draw the README's chart into this file; it needs the drain, wide and postgres workloads
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+    /// Instead, time the shapes of data and use whose names contain this, or all of them
+    #[arg(long, value_name = "NAME", num_args = 0..=1, default_missing_value = "")]
+    shapes: Option<String>,
 }
 
 struct Bench {
@@ -93,10 +62,6 @@ struct Bench {
     postgres: OnceCell<Postgres>,
     arguments: Arguments,
 }
-
-/// Each contestant's results, round by round.
-#[derive(Default)]
-struct Results(BTreeMap<&'static str, Vec<Value>>);
 
 /// Runs the workloads on the command line, and prints a table for each.
 pub fn main() -> anyhow::Result<()> {
@@ -106,6 +71,10 @@ pub fn main() -> anyhow::Result<()> {
     let brokers = cluster.as_ref().map(Cluster::brokers).or(arguments.brokers.clone());
     let kafka = Kafka::connect(&brokers.unwrap_or_default());
     let bench = Bench { kafka, postgres: OnceCell::new(), arguments };
+    if let Some(wanted) = &bench.arguments.shapes {
+        return shapes::compare(&bench.kafka, bench.postgres(), wanted, bench.arguments.rounds);
+    }
+    let mut all = BTreeMap::new();
     let chosen = |workload: &&Workload| {
         bench.arguments.workloads.is_empty() || bench.arguments.workloads.contains(workload)
     };
@@ -113,20 +82,32 @@ pub fn main() -> anyhow::Result<()> {
         let results = bench.measure(workload)?;
         println!("\n## {workload:?}\n\n{}\n", results.table());
         results.targets(workload).iter().for_each(|line| println!("- {line}"));
+        all.insert(workload, results);
     }
-    Ok(())
+    bench.arguments.chart.iter().try_for_each(|path| chart::draw(path, &all))
 }
 
 /// Beside this program, unless it is a whole path.
-fn program(name: &str) -> PathBuf {
+pub(crate) fn program(name: &str) -> PathBuf {
     std::env::current_exe().expect("this program's path").with_file_name("").join(name)
 }
 
-fn execute(name: &str, arguments: &str) -> anyhow::Result<Value> {
+pub(crate) fn execute(name: &str, arguments: &str) -> anyhow::Result<Value> {
     let output =
         Command::new(program(name)).args(arguments.split(' ')).stderr(Stdio::inherit()).output()?;
     ensure!(output.status.success(), "{name} {arguments} failed");
     Ok(serde_json::from_slice(&output.stdout)?)
+}
+
+/// Counted by Valgrind, in all threads.
+fn instructions(name: &str, arguments: &str) -> anyhow::Result<u64> {
+    let (counts, mut valgrind) = (tempfile::NamedTempFile::new()?, Command::new("valgrind"));
+    valgrind.args(["--tool=cachegrind", "--cache-sim=no", "--fair-sched=yes"]);
+    valgrind.arg(format!("--cachegrind-out-file={}", counts.path().display()));
+    let output = valgrind.arg(program(name)).args(arguments.split(' ')).output();
+    ensure!(output.context("this needs valgrind")?.status.success(), "{name} {arguments} failed");
+    let text = std::fs::read_to_string(counts)?;
+    Ok(text.rsplit_once("summary:").context("no count")?.1.trim().parse()?)
 }
 
 impl Bench {
@@ -167,6 +148,9 @@ impl Bench {
             Workload::Postgres => &[BINARY, SPRING, COPY],
             Workload::Isolation | Workload::Audit => &[BINARY],
             Workload::Review => &[IN_SQLITE, IN_POSTGRES],
+            Workload::Metrics => &[SCRAPED, NOT_SCRAPED],
+            Workload::Members => &MEMBERS,
+            Workload::Size => &SIZES,
         };
         let mut results = Results::default();
         for _ in 0..self.arguments.rounds {
@@ -232,12 +216,7 @@ impl Bench {
                 let (topic, count) = ("bench-strangers", 3_000_000);
                 if self.kafka.leaders(topic).is_empty() {
                     policies::begin_with_strangers(&self.kafka, topic);
-                    policies::copy(
-                        &program("weirline"),
-                        &self.kafka,
-                        [&self.filled(count)?, topic],
-                        "at_least_once",
-                    )?;
+                    policies::copy(&self.kafka, [&self.filled(count)?, topic], "at_least_once")?;
                 }
                 execute(
                     name,
@@ -246,12 +225,9 @@ impl Bench {
                     ),
                 )
             }
-            Workload::Transactions => policies::forward(
-                &program(name),
-                &self.kafka,
-                (&self.filled(3_000_000)?, 3_000_000),
-                subject,
-            ),
+            Workload::Transactions => {
+                policies::forward(&self.kafka, (&self.filled(3_000_000)?, 3_000_000), subject)
+            }
             Workload::Latency => on("latency", &unique("bench-latency"), ""),
             Workload::Idle => on("idle", &self.filled(1_000_000)?, ""),
             Workload::Postgres if name == PEERS => {
@@ -279,151 +255,36 @@ impl Bench {
                 &self.filled(review::AUDITED)?,
                 self.postgres(),
             ),
+            Workload::Metrics => {
+                let (count, topic) = (300_000, self.filled(1_000_000)?);
+                let pass =
+                    format!("run weirline --brokers {brokers} --topic {topic} --count {count}");
+                let all = instructions(name, &format!("{pass} --scrape-s {subject}"))?;
+                Ok(serde_json::json!({ "instructions_per_record": all / count }))
+            }
+            Workload::Members => {
+                let topic = self.filled(1_000_000)?;
+                let load = "--work-ms 10 --concurrency 100 --seconds 5";
+                execute(
+                    name,
+                    &format!(
+                        "group weirline --brokers {brokers} --topic {topic} {load} --members {subject}"
+                    ),
+                )
+            }
+            Workload::Size => {
+                let topic = self.filled(subject.parse()?)?;
+                execute(
+                    name,
+                    &format!("run weirline --brokers {brokers} --topic {topic} --count {subject}"),
+                )
+            }
             Workload::Http => {
                 let (count, topic) = (1_000_000, self.filled(1_000_000)?);
                 http::serve(count, |url| match subject {
                     "" => http::post_through(&program(name), brokers, &topic, url),
                     _ => execute(name, &format!("post bare --url {url} --count {count}")).map(drop),
                 })
-            }
-        }
-    }
-}
-
-impl Results {
-    fn sorted(&self, contestant: &str, figure: &str) -> Vec<f64> {
-        let rounds = self.0.get(contestant).into_iter().flatten();
-        let mut values: Vec<_> = rounds.filter_map(|result| result[figure].as_f64()).collect();
-        values.sort_by(f64::total_cmp);
-        values
-    }
-
-    /// Not a number if the contestant did not run.
-    fn median(&self, contestant: Contestant, figure: &str) -> f64 {
-        let values = self.sorted(contestant.0, figure);
-        values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
-    }
-
-    fn table(&self) -> Table {
-        let is_measured =
-            |figure: &&str| self.0.keys().any(|name| !self.sorted(name, figure).is_empty());
-        let figures: Vec<_> = FIGURES.iter().copied().filter(is_measured).collect();
-        let mut table = Table::new();
-        table
-            .load_style(presets::ASCII_MARKDOWN)
-            .set_header([&["median (least to most)"], &figures[..]].concat());
-        for name in self.0.keys() {
-            let cell = |figure: &&str| match &self.sorted(name, figure)[..] {
-                [] => String::new(),
-                [only] => only.to_string(),
-                all @ [least, .., most] => format!("{} ({least} to {most})", all[all.len() / 2]),
-            };
-            table.add_row(std::iter::once(name.to_string()).chain(figures.iter().map(cell)));
-        }
-        table
-    }
-
-    fn targets(&self, workload: Workload) -> Vec<String> {
-        let ratio = |ours, theirs, figure| self.median(ours, figure) / self.median(theirs, figure);
-        let (rate, cpu) = ("records_per_s", "cpu_ns_per_record");
-        let verdict = |what: &str, value: f64, bound: &str, met: bool| {
-            let met = if value.is_nan() {
-                "not measured"
-            } else if met {
-                "met"
-            } else {
-                "MISSED"
-            };
-            format!("{what}: {value:.3}, target {bound}: {met}")
-        };
-        let at_least = |what, value, least: f64| {
-            verdict(what, value, &format!("at least {least}"), value >= least)
-        };
-        let at_most = |what, value, most: f64| {
-            verdict(what, value, &format!("at most {most}"), value <= most)
-        };
-        match workload {
-            Workload::Drain => vec![
-                at_least("times Parallel Consumer", ratio(WEIRLINE, PARALLEL, rate), 16.0),
-                at_least("with mimalloc, times Spring", ratio(MIMALLOC, SPRING, rate), 1.0),
-            ],
-            Workload::Skew => vec![
-                at_least(
-                    "share of the time that the hottest key is in a call",
-                    self.median(WEIRLINE, "hot_key_busy"),
-                    0.95,
-                ),
-                at_most(
-                    "ms until all but the 100 hottest keys are done",
-                    self.median(WEIRLINE, "cold_keys_done_ms"),
-                    1000.0,
-                ),
-            ],
-            Workload::Slow | Workload::Faults => vec![
-                at_least(
-                    "share of the limit at the measured wait",
-                    self.median(WEIRLINE, rate) * self.median(WEIRLINE, "mean_wait_ms").max(10.0)
-                        / if workload == Workload::Faults { 0.99e6 } else { 1e6 },
-                    0.96,
-                ),
-                at_least("Parallel Consumer's CPU over ours", ratio(PARALLEL, WEIRLINE, cpu), 9.0),
-            ],
-            Workload::Holds => vec![at_least(
-                "share of the rate with no key held",
-                ratio(HOLDING, NOT_HOLDING, rate),
-                0.9,
-            )],
-            Workload::Transactions => {
-                vec![at_least(
-                    "share of the at-least-once rate",
-                    ratio(EXACTLY_ONCE, AT_LEAST_ONCE, rate),
-                    0.7,
-                )]
-            }
-            Workload::Wide => {
-                vec![at_least("times Parallel Consumer", ratio(WEIRLINE, PARALLEL, rate), 7.0)]
-            }
-            Workload::Latency => vec![
-                at_most("p50 over the bare Java loop's", ratio(WEIRLINE, JAVA, "p50_ms"), 1.2),
-                at_most("p99 over the bare Java loop's", ratio(WEIRLINE, JAVA, "p99_ms"), 1.2),
-            ],
-            Workload::Idle => {
-                vec![at_most("percent of a core", self.median(WEIRLINE, "cpu_percent"), 1.0)]
-            }
-            Workload::Postgres => vec![at_least("times Spring", ratio(BINARY, SPRING, rate), 2.0)],
-            Workload::Isolation => vec![
-                at_most("p99 to decide, in µs", self.median(BINARY, "decide_p99_us"), 100.0),
-                at_most(
-                    "p99 from its send to its dead letter, in ms",
-                    self.median(BINARY, "p99_ms"),
-                    10.0,
-                ),
-            ],
-            Workload::Review => {
-                let both =
-                    |figure| [IN_SQLITE, IN_POSTGRES].map(|store| self.median(store, figure));
-                let least = |figure| both(figure).into_iter().fold(f64::INFINITY, f64::min);
-                let most = |figure| both(figure).into_iter().fold(0.0, f64::max);
-                vec![
-                    at_least(
-                        "intake a second, in the slower store",
-                        least("intake_per_s"),
-                        20_000.0,
-                    ),
-                    at_least(
-                        "replays a second, in the slower store",
-                        least("replay_per_s"),
-                        20_000.0,
-                    ),
-                    at_most("the slowest page, in ms", most("slowest_page_ms"), 200.0),
-                    at_most("the slowest list, in ms", most("slowest_list_ms"), 200.0),
-                ]
-            }
-            Workload::Audit => {
-                vec![at_most("MiB resident", self.median(BINARY, "peak_rss_mib"), 256.0)]
-            }
-            Workload::Http => {
-                vec![at_least("share of the bare loop", ratio(BINARY, POSTER, rate), 0.9)]
             }
         }
     }

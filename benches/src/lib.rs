@@ -1,17 +1,23 @@
 //! Side-by-side benchmarks. `docs/performance.md` has the method and the results.
 
+mod chart;
 pub mod compare;
+mod contestants;
 mod http;
 mod latency;
 mod meter;
 pub mod pass;
 mod policies;
+mod results;
 mod review;
+mod shapes;
 mod sql;
+mod targets;
 
 use std::process::Command;
+use std::time::Instant;
 
-use weirline_testkit::Process;
+use weirline_testkit::{Process, unique, wait_until};
 
 /// Starts `weirline run`. Its config lasts for as long as the file is kept.
 fn start_binary(
@@ -31,4 +37,17 @@ fn start_binary(
     let mut command = Command::new(binary);
     command.arg("run").args(flags.split_whitespace()).arg("-c").arg(config.path());
     Ok((Process::start(&mut command), config))
+}
+
+/// Runs the binary to the topic's end, and gives the seconds from its assignment to its exit.
+fn time_binary(brokers: &str, topic: &str, settings: &str) -> anyhow::Result<f64> {
+    let (binary, group) = (compare::program("weirline"), unique("bench"));
+    let (mut run, _config) =
+        start_binary(&binary, "--until-caught-up", brokers, (topic, &group), settings)?;
+    wait_until("its partitions", || {
+        run.exit_status().is_some() || run.stderr().contains("assigned")
+    });
+    let started = Instant::now();
+    anyhow::ensure!(run.wait() == Some(0), "{}", run.stderr());
+    Ok(started.elapsed().as_secs_f64())
 }

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-const MOST_KEYS: usize = 100_000;
+/// There is room for a key for each record, within these bounds.
+const KEYS: [u64; 2] = [100_000, 1_000_000];
 
 #[derive(Clone, Copy)]
 pub(crate) struct Reading {
@@ -56,7 +57,7 @@ impl Meter {
             target,
             done: AtomicU64::new(0).into(),
             violations: AtomicU64::new(0),
-            progress: (0..MOST_KEYS).map(|_| AtomicU32::new(0)).collect(),
+            progress: (0..target.clamp(KEYS[0], KEYS[1])).map(|_| AtomicU32::new(0)).collect(),
             first: OnceLock::new(),
             last: OnceLock::new(),
             finished: Notify::new(),

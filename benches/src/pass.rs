@@ -23,6 +23,8 @@ enum Command {
     /// A drain under `hold_key`, with no key held.
     Unheld,
     Held,
+    /// Several members at once.
+    Group,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -30,6 +32,7 @@ pub(crate) enum Subject {
     Weirline,
     WeirlineBatch,
     WeirlineBlocking,
+    WeirlineBlockingBatch,
     /// The client with no engine around it.
     Bare,
     /// The handler in plain tokio tasks, with no Kafka.
@@ -63,6 +66,14 @@ pub(crate) struct Arguments {
     /// Also reports on the hottest key, and on when all but the 100 hottest are done
     #[arg(long)]
     skew: bool,
+    /// One record in this many is rejected
+    #[arg(long)]
+    reject_one_in: Option<i64>,
+    /// Seconds between scrapes of the metrics, or 0 for none
+    #[arg(long, default_value_t = 1)]
+    scrape_s: u64,
+    #[arg(long, default_value_t = 1)]
+    members: usize,
     /// A client property to try, as `name=value`
     #[arg(long)]
     property: Vec<String>,
@@ -93,6 +104,7 @@ pub fn main() -> anyhow::Result<()> {
                 matches!(command, Command::Held),
             ))?
         }
+        (Command::Group, _) => runtime.block_on(scale_out(&arguments))?,
         (Command::Post, _) => http::post_bare(&arguments)?,
     };
     println!("{result}");
@@ -104,11 +116,22 @@ impl Arguments {
         Duration::from_micros((self.work_ms * 1000).saturating_sub(self.trim_us))
     }
 
-    /// Defaults, except for concurrency.
     pub(crate) fn engine(&self) -> Builder {
-        let engine = Engine::builder(&self.brokers, unique("bench"));
+        self.member_of(&unique("bench"))
+    }
+
+    /// Defaults, except for concurrency.
+    fn member_of(&self, group: &str) -> Builder {
+        let engine = Engine::builder(&self.brokers, group);
         let properties = self.property.iter().filter_map(|property| property.split_once('='));
         let engine = properties.fold(engine, |engine, (name, value)| engine.property(name, value));
+        let (handle, interval) = (engine.handle(), Duration::from_secs(self.scrape_s));
+        std::thread::spawn(move || {
+            while !interval.is_zero() && !handle.is_stopping() {
+                std::thread::sleep(interval);
+                std::hint::black_box(handle.metrics());
+            }
+        });
         engine.topic(&self.topic).concurrency(self.concurrency)
     }
 
@@ -183,6 +206,18 @@ async fn run(arguments: &Arguments) -> anyhow::Result<Value> {
         }
         Subject::WeirlineBlocking => {
             engine.run_blocking(move |record| handle_at_once(&record)).await?
+        }
+        Subject::WeirlineBlockingBatch => {
+            engine
+                .run_blocking_batch(move |batch| batch.iter().try_for_each(handle_at_once))
+                .await?
+        }
+        _ if let Some(one_in) = arguments.reject_one_in => {
+            let handler = move |record: Record| async move {
+                handle_at_once(&record)?;
+                if record.offset() % one_in == 0 { Err(Failure::reject("poison")) } else { Ok(()) }
+            };
+            engine.run(handler).await?;
         }
         _ if arguments.faults => {
             let handler = move |record: Record| async move {
@@ -259,4 +294,30 @@ async fn idle(arguments: &Arguments) -> anyhow::Result<Value> {
     running.await??;
     let share = (to.cpu - from.cpu).div_duration_f64(to.at - from.at);
     Ok(json!({ "cpu_percent": (share * 1e4).round() / 100.0, "peak_rss_mib": peak_rss_mib() }))
+}
+
+/// The rate of a whole group, once each member has its share.
+async fn scale_out(arguments: &Arguments) -> anyhow::Result<Value> {
+    let (group, work, meter) = (unique("bench"), arguments.sleep(), Meter::new(u64::MAX));
+    let (mut handles, mut members) = (Vec::new(), tokio::task::JoinSet::new());
+    for engine in (0..arguments.members).map(|_| arguments.member_of(&group)) {
+        handles.push(engine.handle());
+        members.spawn(engine.run(move |record: Record| async move {
+            handle(meter, account(record.key()), record.offset(), work).await;
+            Ok(())
+        }));
+    }
+    let all = || handles.iter().map(weirline::Handle::status);
+    while all().any(|status| status.applied == 0)
+        && members.try_join_next().transpose()?.transpose()?.is_none()
+    {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+    }
+    let applied = || all().map(|status| status.applied).sum::<u64>();
+    let (before, started) = (applied(), Instant::now());
+    tokio::time::sleep(Duration::from_secs(arguments.seconds)).await;
+    let rate = (applied() - before) as f64 / started.elapsed().as_secs_f64();
+    handles.iter().for_each(weirline::Handle::stop);
+    members.join_all().await.into_iter().collect::<Result<(), _>>()?;
+    Ok(json!({ "records_per_s": rate.round(), "order_violations": meter.violations() }))
 }

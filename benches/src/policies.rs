@@ -1,48 +1,29 @@
 //! What transactions and held keys cost.
 
-use std::path::Path;
-use std::time::Instant;
-
 use anyhow::ensure;
 use serde_json::{Value, json};
 use weirline::{DeadLetterPolicy, Engine, Failure, Record};
-use weirline_testkit::{Kafka, Message, unique, wait_until};
+use weirline_testkit::{Kafka, Message, unique};
 
 use crate::meter::{Meter, account};
-use crate::start_binary;
+use crate::time_binary;
 
 const HELD_KEYS: usize = 100_000;
 
-/// Copies a topic with the Kafka sink, and gives the seconds from its assignment to its exit.
-pub(crate) fn copy(
-    binary: &Path,
-    kafka: &Kafka,
-    [from, to]: [&str; 2],
-    delivery: &str,
-) -> anyhow::Result<f64> {
+/// Copies a topic with the Kafka sink, and gives the seconds that it took.
+pub(crate) fn copy(kafka: &Kafka, [from, to]: [&str; 2], delivery: &str) -> anyhow::Result<f64> {
     let settings = format!("sink.kafka = {{ topic = {to:?}, delivery = {delivery:?} }}");
-    let (mut run, _config) = start_binary(
-        binary,
-        "--until-caught-up",
-        kafka.brokers(),
-        (from, &unique("bench")),
-        &settings,
-    )?;
-    wait_until("its partitions", || run.stderr().contains("assigned"));
-    let started = Instant::now();
-    ensure!(run.wait() == Some(0), "{}", run.stderr());
-    Ok(started.elapsed().as_secs_f64())
+    time_binary(kafka.brokers(), from, &settings)
 }
 
 pub(crate) fn forward(
-    binary: &Path,
     kafka: &Kafka,
     (topic, count): (&str, u64),
     delivery: &str,
 ) -> anyhow::Result<Value> {
     let target = unique("bench-copy");
     kafka.create(&target, 12, &[]);
-    let seconds = copy(binary, kafka, [topic, &target], delivery)?;
+    let seconds = copy(kafka, [topic, &target], delivery)?;
     ensure!(kafka.ends(&target).iter().sum::<i64>() as u64 >= count, "not all were copied");
     kafka.delete(&target);
     Ok(json!({ "records_per_s": (count as f64 / seconds).round() }))

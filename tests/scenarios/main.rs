@@ -23,6 +23,7 @@ mod held_keys;
 mod http_sink;
 mod isolation;
 mod kafka_sink;
+mod load_tester;
 mod log_changes;
 mod memory;
 mod outages;

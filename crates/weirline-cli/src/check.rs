@@ -91,11 +91,7 @@ pub(crate) fn report(path: &Path, options: &Options) -> Result<(), Exit> {
     }
     let errors = report.findings.iter().filter(|finding| finding.level == Level::Error).count();
     report.ok = errors == 0;
-    let text = match options.json {
-        true => serde_json::to_string_pretty(&report).map_err(Exit::failed)?,
-        false => report.text(),
-    };
-    terminal::print(&text)?;
+    if options.json { terminal::print_json(&report) } else { terminal::print(&report.text()) }?;
     match errors {
         0 => Ok(()),
         1 => Err(Exit::check_failed("the check found 1 problem")),

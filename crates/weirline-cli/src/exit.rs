@@ -8,7 +8,9 @@ use crate::terminal::{self, printable};
 pub(crate) const CODES: &str = "Exit codes: 0 done, 1 failed while running, 2 bad usage or config, \
                                 3 a check failed or the stop policy met a bad record.";
 
-pub(crate) struct Exit {
+/// Why a command has failed.
+#[derive(Debug)]
+pub struct Exit {
     code: u8,
     text: String,
 }
@@ -18,11 +20,13 @@ impl Exit {
         Self { code, text: format!("error: {}", printable(&message.to_string())) }
     }
 
-    pub(crate) fn failed(message: impl Display) -> Self {
+    /// Exit code 1.
+    pub fn failed(message: impl Display) -> Self {
         Self::new(1, message)
     }
 
-    pub(crate) fn usage(message: impl Display) -> Self {
+    /// Exit code 2.
+    pub fn usage(message: impl Display) -> Self {
         Self::new(2, message)
     }
 
@@ -31,11 +35,13 @@ impl Exit {
         Self { code: 2, text: report }
     }
 
-    pub(crate) fn check_failed(message: impl Display) -> Self {
+    /// Exit code 3.
+    pub fn check_failed(message: impl Display) -> Self {
         Self::new(3, message)
     }
 
-    pub(crate) fn report(self) -> ExitCode {
+    /// Prints the message.
+    pub fn report(self) -> ExitCode {
         if self.code != 0 && terminal::logs_json() {
             terminal::start_logging("error", indicatif::ProgressBar::hidden());
             tracing::error!(exit_code = self.code, "{}", self.text.trim_start_matches("error: "));

@@ -1,4 +1,6 @@
 //! The commands of the `weirline` binary. To embed the engine, use the `weirline` crate.
+//!
+//! What else is public here is shared with the load tester, and may change in any release.
 
 mod audit;
 mod check;
@@ -22,6 +24,15 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+
+#[doc(hidden)]
+pub use self::{
+    config::{Config, expand, parse_duration},
+    exit::Exit,
+    sample::read_json_lines,
+    sink::Sink,
+    terminal::{print, table},
+};
 
 /// A Kafka consumer in which a bad record fails alone.
 #[derive(Parser)]

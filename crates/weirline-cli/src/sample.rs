@@ -9,10 +9,26 @@ use weirline_rules::{LARGEST_INPUT, Rules, Trial};
 use crate::exit::Exit;
 
 pub(crate) fn of_file(rules: &Rules, path: &Path) -> Result<Trial, Exit> {
+    let mut sample = Trial::default();
+    read_json_lines(path, |number, value| {
+        add(&mut sample, rules, Record::builder().value(value).build(), || {
+            format!("line {number}")
+        });
+        Ok(true)
+    })?;
+    Ok(sample)
+}
+
+/// Gives each line that is not blank, with its number, for as long as `each` asks for more. One that
+/// is too long for the rules is cut just past their limit.
+pub fn read_json_lines(
+    path: &Path,
+    mut each: impl FnMut(usize, &[u8]) -> Result<bool, Exit>,
+) -> Result<(), Exit> {
     let unusable =
         |why: &dyn std::fmt::Display| Exit::usage(format!("cannot use {}: {why}", path.display()));
     let mut file = BufReader::new(std::fs::File::open(path).map_err(|error| unusable(&error))?);
-    let (mut sample, mut line) = (Trial::default(), Vec::new());
+    let (mut is_first, mut line) = (true, Vec::new());
     for number in 1.. {
         line.clear();
         let size = (&mut file)
@@ -22,10 +38,10 @@ pub(crate) fn of_file(rules: &Rules, path: &Path) -> Result<Trial, Exit> {
         if size > LARGEST_INPUT && !line.ends_with(b"\n") {
             file.skip_until(b'\n')?;
         }
-        match line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii() {
+        let value = match line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii() {
             _ if size == 0 => break,
-            [] => {}
-            [b'{' | b'['] | [b'[', .., b']' | b','] if sample.is_empty() => {
+            [] => continue,
+            [b'{' | b'['] | [b'[', .., b']' | b','] if is_first => {
                 return Err(unusable(
                     &"it must have one record on each line; `jq -c '.[]'` turns an array into that",
                 ));
@@ -33,17 +49,15 @@ pub(crate) fn of_file(rules: &Rules, path: &Path) -> Result<Trial, Exit> {
             text if number == 1 && text.contains(&0) => {
                 return Err(unusable(&"it is not UTF-8 text; save it as UTF-8"));
             }
-            _ if size > LARGEST_INPUT => {
-                add(&mut sample, rules, Record::builder().value(&line).build(), || {
-                    format!("line {number}")
-                })
-            }
-            text => add(&mut sample, rules, Record::builder().value(text).build(), || {
-                format!("line {number}")
-            }),
+            _ if size > LARGEST_INPUT => &line,
+            text => text,
+        };
+        is_first = false;
+        if !each(number, value)? {
+            break;
         }
     }
-    Ok(sample)
+    Ok(())
 }
 
 pub(crate) fn of_topics(rules: &Rules, engine: &Builder, mut count: usize) -> Result<Trial, Exit> {

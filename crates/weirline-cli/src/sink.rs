@@ -8,7 +8,9 @@ use weirline_sinks::{
     Books, HttpSink, KafkaSink, PostgresSink, SqlOptions, SqliteSink, StdoutSink,
 };
 
-pub(crate) enum Sink {
+/// A config's `[sink.*]`.
+#[allow(missing_docs)]
+pub enum Sink {
     Http(HttpSink),
     Postgres(Box<PostgresSink>),
     Sqlite(Box<SqliteSink>),
@@ -19,10 +21,8 @@ pub(crate) enum Sink {
 impl Sink {
     pub(crate) fn with_its_defaults(&self, engine: Builder) -> Builder {
         match self {
-            Self::Postgres(_) => engine
-                .concurrency(PostgresSink::CONCURRENCY)
-                .batch_max_records(SqlOptions::BATCH_RECORDS),
-            Self::Sqlite(_) => engine.batch_max_records(SqlOptions::BATCH_RECORDS),
+            Self::Postgres(sink) => sink.suit(engine),
+            Self::Sqlite(sink) => sink.suit(engine),
             Self::Kafka(sink) => sink.suit(engine),
             Self::Http(_) | Self::Stdout(_) => engine,
         }
@@ -74,11 +74,8 @@ impl Sink {
         }
     }
 
-    pub(crate) fn books(
-        &self,
-        key: &[String],
-        sum: Option<&str>,
-    ) -> Option<Result<Books, Failure>> {
+    /// An SQL sink's table, for an audit.
+    pub fn books(&self, key: &[String], sum: Option<&str>) -> Option<Result<Books, Failure>> {
         match self {
             Self::Postgres(sink) => Some(sink.books(key, sum)),
             Self::Sqlite(sink) => Some(sink.books(key, sum)),

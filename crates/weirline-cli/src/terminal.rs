@@ -71,7 +71,7 @@ pub(crate) fn shortened(message: &str) -> String {
 }
 
 /// Prints a result. A reader that has gone does not change the exit code.
-pub(crate) fn print(text: &str) -> std::io::Result<()> {
+pub fn print(text: &str) -> std::io::Result<()> {
     match writeln!(std::io::stdout(), "{}", text.trim_end()) {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
         written => written,
@@ -83,13 +83,16 @@ pub(crate) fn print_json(value: &impl serde::Serialize) -> std::io::Result<()> {
 }
 
 /// A column whose name starts with `>` is aligned to the right.
-pub(crate) fn table<const N: usize>(
-    header: [&str; N],
-    rows: impl IntoIterator<Item = [String; N]>,
+pub fn table<'a>(
+    header: impl AsRef<[&'a str]>,
+    rows: impl IntoIterator<Item: IntoIterator<Item = String>>,
 ) -> String {
+    let header = header.as_ref();
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header.map(|name| name.trim_start_matches('>')));
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
+    table
+        .load_style(presets::NOTHING)
+        .set_header(header.iter().map(|name| name.trim_start_matches('>')));
+    table.add_rows(rows.into_iter().map(|row| row.into_iter().map(|cell| printable(&cell))));
     for (column, _) in table.column_iter_mut().zip(header).filter(|(_, name)| name.starts_with('>'))
     {
         column.set_cell_alignment(CellAlignment::Right);

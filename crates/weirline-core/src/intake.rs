@@ -29,8 +29,8 @@ pub struct Load {
     pub opened: u64,
     /// The broker has records that have not been read.
     pub has_backlog: bool,
-    /// An operator holds it.
-    pub on_hold: bool,
+    /// It is not to be fetched, whatever room there is.
+    pub paused_by_operator: bool,
 }
 
 /// The flow of one partition.
@@ -124,7 +124,10 @@ impl Intake {
                     .fair_holding(load, total_held)
                     .max(self.ration(&Load::default(), total_held))
                     / 2;
-                if !load.on_hold && (moved || load.unopened == 0) && load.held <= low_water {
+                if !load.paused_by_operator
+                    && (moved || load.unopened == 0)
+                    && load.held <= low_water
+                {
                     resumable.push(valve);
                 }
                 continue;
@@ -135,7 +138,7 @@ impl Intake {
             let stands_still = now >= valve.moved_at + PAUSE_AFTER;
             // The client fetches faster than pauses could follow one arrival at a time.
             let overflows = over_budget && (load.queued > 0 || load.has_backlog);
-            if load.on_hold || stands_still || overflows {
+            if load.paused_by_operator || stands_still || overflows {
                 let expected =
                     if overflows && load.queued == 0 { largest_queue } else { load.queued };
                 (valve.paused, valve.appetite) = (true, expected);

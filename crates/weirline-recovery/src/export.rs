@@ -4,8 +4,8 @@ use std::io::Write;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
+use serde::Serialize;
 use serde::ser::{SerializeMap, Serializer};
-use serde::{Deserialize, Serialize};
 use weirline::Header;
 
 use crate::store::letters;
@@ -32,8 +32,7 @@ const COLUMNS: [&str; 17] = [
 ];
 
 /// How letters are exported.
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
     /// A line of JSON for each, as [`Shown`] has it.
     #[default]

@@ -98,7 +98,7 @@ impl Letter {
     /// The Schema Registry frame before its JSON, if it has one. A correction should keep it.
     pub fn frame(&self) -> &[u8] {
         let value = self.record.value().unwrap_or_default();
-        let is_framed = value.first() == Some(&0) && self.record.json_bytes().is_ok();
+        let is_framed = matches!(value, [0, _, _, _, _, ..]) && self.record.json_bytes().is_ok();
         &value[..if is_framed { 5 } else { 0 }]
     }
 

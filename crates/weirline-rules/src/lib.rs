@@ -46,4 +46,4 @@ pub struct RuleError(String);
 /// The largest value that is parsed, and the largest schema or file of partner rules.
 pub const LARGEST_INPUT: usize = 16 << 20;
 /// How deep arrays and objects may nest.
-pub const DEEPEST_NESTING: usize = 100;
+const DEEPEST_NESTING: usize = 100;

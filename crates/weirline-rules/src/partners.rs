@@ -76,8 +76,8 @@ impl PartnerRules {
         error.or(is_silent.then(|| "the source of the partner rules does not answer".into()))
     }
 
-    /// Blocks, and says whether the rules have changed.
-    pub(crate) fn load(&self, common: &[Field]) -> Result<bool, RuleError> {
+    /// Blocks.
+    pub(crate) fn load(&self, common: &[Field]) -> Result<(), RuleError> {
         *self.asked_at.lock() = Some(Instant::now());
         let outcome = self.read().and_then(|text| self.adopt(text, common));
         let outcome =
@@ -113,10 +113,10 @@ impl PartnerRules {
         }
     }
 
-    fn adopt(&self, text: String, common: &[Field]) -> Result<bool, String> {
+    fn adopt(&self, text: String, common: &[Field]) -> Result<(), String> {
         let current = self.loaded.load_full();
         if current.as_ref().is_some_and(|current| current.text == text) {
-            return Ok(false);
+            return Ok(());
         }
         if current.is_some() && text.trim().is_empty() {
             return Err("the source is empty, as it is while being rewritten; to have no rules, leave a comment in it".into());
@@ -142,17 +142,20 @@ impl PartnerRules {
             fields.insert(id, own);
         }
         self.loaded.store(Some(Arc::new(Loaded { text, fields })));
-        Ok(true)
+        Ok(())
     }
 
     /// Keeps the rules fresh on a thread of their own, for as long as anything uses them.
     pub(crate) fn keep_fresh(rules: Weak<Self>, common: Vec<Field>, engine: Handle) {
         std::thread::spawn(move || {
-            let mut last_error = None;
+            let (mut last_error, mut announced) = (None, Weak::new());
             while let Some(rules) = rules.upgrade().filter(|_| !engine.is_stopping()) {
                 let outcome = rules.load(&common);
+                // Whoever shares the rules may have been the first to load a change.
+                let loaded = rules.loaded.load_full().as_ref().map_or(Weak::new(), Arc::downgrade);
                 match &outcome {
-                    Ok(true) => {
+                    Ok(()) if !loaded.ptr_eq(&announced) => {
+                        announced = loaded;
                         tracing::info!("partner rules loaded");
                         engine.retry_rejected();
                     }

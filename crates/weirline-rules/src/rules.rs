@@ -86,7 +86,7 @@ impl Rules {
 
     /// Reads the partner rules now, if there are any. It blocks, so call it outside async code.
     pub fn load(&self) -> Result<(), RuleError> {
-        self.partners.iter().try_for_each(|partners| partners.load(&self.fields).map(drop))
+        self.partners.iter().try_for_each(|partners| partners.load(&self.fields))
     }
 
     /// Makes these the engine's screen, and keeps the partner rules fresh while it runs.

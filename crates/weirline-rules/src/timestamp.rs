@@ -49,6 +49,10 @@ pub enum TimeError {
 }
 
 impl TimeError {
+    /// A local time where an instant is needed.
+    pub const NEEDS_ZONE: Self =
+        Self::Ambiguous("a local time needs an offset, or a rule that gives its zone");
+
     /// The class of its dead letter.
     pub fn class(self) -> &'static str {
         match self {
@@ -103,9 +107,7 @@ impl TimeRule {
         match (moment?, &self.zone) {
             (Moment::Instant(instant), _) => Ok(instant),
             (Moment::Local(local), Some(zone)) => in_zone(local, zone),
-            (Moment::Local(_), None) => Err(TimeError::Ambiguous(
-                "a local time needs an offset, or a rule that gives its zone",
-            )),
+            (Moment::Local(_), None) => Err(TimeError::NEEDS_ZONE),
         }
     }
 }
@@ -139,8 +141,8 @@ fn place(
 }
 
 /// The parsers would turn second 60 into 59.
-fn refuse_leap_second(text: &str, second: i8) -> Result<(), TimeError> {
-    if second != 59 {
+fn refuse_leap_second(text: &str, read: Time) -> Result<(), TimeError> {
+    if read.second() != 59 {
         return Ok(());
     }
     // A fraction can hold any digits.
@@ -148,7 +150,9 @@ fn refuse_leap_second(text: &str, second: i8) -> Result<(), TimeError> {
         .rfind(['.', ','])
         .filter(|&point| text[..point].contains(':') || text[..point].len() >= 15);
     let clock = &text[..before_fraction.unwrap_or(text.len())];
-    match clock.contains(":60") || clock.contains("5960") {
+    match clock.contains(":60")
+        || clock.contains(&format!("{:02}{:02}60", read.hour(), read.minute()))
+    {
         true => Err(TimeError::Invalid("a leap second cannot be stored")),
         false => Ok(()),
     }
@@ -161,14 +165,14 @@ fn read_as(format: &str, text: &str) -> Option<Result<Moment, TimeError>> {
         return parts.to_timestamp().ok().map(|instant| Ok(Moment::Instant(instant)));
     };
     let zone = parts.iana_time_zone().map(TimeZone::get).transpose().ok()?;
-    Some(refuse_leap_second(text, local.second()).and_then(|()| place(local, parts.offset(), zone)))
+    Some(refuse_leap_second(text, local.time()).and_then(|()| place(local, parts.offset(), zone)))
 }
 
 fn read_iso(text: &str) -> Option<Result<Moment, TimeError>> {
     let pieces = Pieces::parse(text).ok()?;
     let local = pieces.date().to_datetime(pieces.time().unwrap_or(Time::midnight()));
     let (offset, zone) = (pieces.to_numeric_offset(), pieces.to_time_zone().ok()?);
-    Some(refuse_leap_second(text, local.second()).and_then(|()| place(local, offset, zone)))
+    Some(refuse_leap_second(text, local.time()).and_then(|()| place(local, offset, zone)))
 }
 
 /// Reads ISO 8601 and RFC 3339 with their common variations, and RFC 2822.
@@ -192,7 +196,7 @@ fn read_unusual(text: &str) -> Result<Moment, TimeError> {
     let (time, last_word) = text.rsplit_once(' ').unwrap_or((text, ""));
     let has_offset = last_word.starts_with(['+', '-']);
     if let Ok(mail) = jiff::fmt::rfc2822::parse(text) {
-        refuse_leap_second(text, mail.second())?;
+        refuse_leap_second(text, mail.time())?;
         if has_offset || MAIL_ZONES.contains(&last_word) {
             return Ok(Moment::Instant(mail.timestamp()));
         }

@@ -122,8 +122,25 @@ impl HttpSink {
 
     /// Runs `engine` into this sink.
     pub async fn run(self, engine: Builder) -> Result<(), Error> {
-        let engine = engine.batch_max_records(self.0.options.max_records);
-        engine.run_batch(move |records| self.0.clone().post(records)).await
+        let engine = self.prepare(engine);
+        let post = move |records: Vec<Record>| {
+            let endpoint = self.0.clone();
+            async move { endpoint.post(&records).await }
+        };
+        engine.run_batch(post).await
+    }
+
+    /// Sets `engine` up for a batch handler of your own that calls [`write`](Self::write).
+    pub fn prepare(&self, engine: Builder) -> Builder {
+        engine.batch_max_records(self.0.options.max_records)
+    }
+
+    /// Posts one call's records.
+    pub async fn write(&self, records: &[Record]) -> Result<(), Failure> {
+        if !(1..=self.0.options.max_records).contains(&records.len()) {
+            return Err(Failure::fatal("an HTTP call must have from 1 to max_records records"));
+        }
+        self.0.post(records).await
     }
 }
 
@@ -150,13 +167,13 @@ fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), HttpErro
 }
 
 impl Endpoint {
-    async fn post(self: Arc<Self>, records: Vec<Record>) -> Result<(), Failure> {
+    async fn post(&self, records: &[Record]) -> Result<(), Failure> {
         let mut request = Request::new(Method::POST, self.url.clone());
-        *request.body_mut() = Some(self.body(&records)?.into());
+        *request.body_mut() = Some(self.body(records)?.into());
         let headers = request.headers_mut();
         headers.clone_from(&self.headers);
         headers
-            .insert(IDEMPOTENCY_KEY, idempotency_key(&records).try_into().map_err(Failure::fatal)?);
+            .insert(IDEMPOTENCY_KEY, idempotency_key(records).try_into().map_err(Failure::fatal)?);
         if self.options.max_records == 1 && records[0].value().is_none() {
             headers.insert(TOMBSTONE, HeaderValue::from_static("true"));
         }

@@ -233,7 +233,7 @@ impl Client {
 /// Each creates the topics that it needs, and returns when the brokers have confirmed everything.
 impl Client {
     fn producer(&self) -> Result<&Producer, Error> {
-        get_or_make(&self.producer, || Producer::new(&self.settings, "replays"))
+        get_or_make(&self.producer, || Producer::for_private_topics(&self.settings, "replays"))
     }
 
     fn provide(&self, topic: &str, partition: i32, purpose: Purpose<'_>) -> Result<(), Error> {

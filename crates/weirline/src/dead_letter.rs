@@ -1,5 +1,7 @@
 //! What a dead letter holds. This is a stored format: see `docs/formats.md`.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use jiff::Timestamp;
 use weirline_core::Casualty;
 
@@ -54,11 +56,20 @@ impl Extent {
 /// A dead letter on its way to the topic.
 pub(crate) struct Draft {
     pub(crate) casualty: Casualty<Record>,
-    pub(crate) topic_id: u32,
-    pub(crate) failed_at: Timestamp,
+    topic_id: u32,
+    failed_at: Timestamp,
+    /// As the screen names it.
+    partner: Option<String>,
 }
 
 impl Draft {
+    pub(crate) fn new(casualty: Casualty<Record>, topic_id: u32, settings: &Settings) -> Self {
+        // The record may be here because it makes the screen panic.
+        let ask = AssertUnwindSafe(|| settings.screen.as_ref()?.partner(&casualty.record));
+        let partner = catch_unwind(ask).ok().flatten();
+        Self { casualty, topic_id, failed_at: Timestamp::now(), partner }
+    }
+
     pub(crate) fn to(&self, topic: &str, settings: &Settings, extent: Extent) -> Output {
         Output {
             key: self.casualty.record.key_bytes().filter(|_| extent != Extent::PositionOnly),
@@ -69,10 +80,8 @@ impl Draft {
         }
     }
 
-    pub(crate) fn partner(&self, settings: &Settings) -> Option<String> {
-        let record = &self.casualty.record;
-        let named = settings.screen.as_ref().and_then(|screen| screen.partner(record));
-        named.or_else(|| record.header("x-partner-id").map(text))
+    pub(crate) fn partner(&self) -> Option<String> {
+        self.partner.clone().or_else(|| self.casualty.record.header("x-partner-id").map(text))
     }
 
     fn headers(&self, settings: &Settings, extent: Extent) -> Vec<u8> {
@@ -90,8 +99,7 @@ impl Draft {
             Some(_) => carried("x-trace-id"),
             None => record.header("traceparent").and_then(trace_id_of),
         };
-        let named = settings.screen.as_ref().and_then(|screen| screen.partner(record));
-        let named = named.as_deref().map(str::as_bytes).filter(|id| id.len() <= LONGEST_ID);
+        let named = self.partner.as_deref().map(str::as_bytes).filter(|id| id.len() <= LONGEST_ID);
         let is_kept = |id: &&[u8]| keeps_headers && record.header("x-partner-id") == Some(id);
         let partner_id = named.or(carried("x-partner-id")).filter(|id| !is_kept(id));
         let own = self.own_values(settings, extent);
@@ -134,9 +142,11 @@ impl Draft {
 }
 
 /// Whether a name is one of the engine's, behind any number of prefixes.
-fn clashes(name: &[u8]) -> bool {
+fn clashes(mut name: &[u8]) -> bool {
+    while let Some(rest) = name.strip_prefix(SHADOW_PREFIX) {
+        name = rest;
+    }
     OWN_HEADERS.iter().any(|own| own.as_bytes() == name)
-        || name.strip_prefix(SHADOW_PREFIX).is_some_and(clashes)
 }
 
 /// A dead letter, read back from its topic.

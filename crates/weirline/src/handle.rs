@@ -88,18 +88,19 @@ impl Handle {
         self.stop.is_cancelled()
     }
 
-    /// Starts no more calls for a partition, and stops fetching it. The hold lasts until
+    /// Starts no more calls for a partition, and stops fetching it. That lasts until
     /// [`resume`](Self::resume), also if the partition leaves this engine and comes back.
     pub fn pause(&self, topic: &str, partition: i32) -> Result<(), ControlError> {
         let (shared, id) = self.find(topic, partition)?;
-        shared.set_hold(id, true);
+        shared.set_paused(id, true);
         Ok(())
     }
 
     /// Ends a [`pause`](Self::pause), and tries a bad record that has stopped the partition again.
     pub fn resume(&self, topic: &str, partition: i32) -> Result<(), ControlError> {
         let (shared, id) = self.find(topic, partition)?;
-        shared.set_hold(id, false);
+        shared.set_paused(id, false);
+        shared.settings.refusals.forget_all();
         shared.update(|scheduler, now| scheduler.unblock(id, now));
         Ok(())
     }

@@ -49,6 +49,7 @@ mod settings;
 mod status;
 mod telemetry;
 mod tenure;
+mod time;
 
 pub use builder::{Builder, Engine};
 pub use client::{Client, ReplayRequest};

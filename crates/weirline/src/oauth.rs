@@ -1,10 +1,16 @@
 //! OAuth tokens for the brokers. One serves all of an engine's clients.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 
+use crate::engine::blocking;
+use crate::time::Throttle;
 use crate::{Error, Failure};
+
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// What [`Builder::oauth`](crate::Builder::oauth) is given.
 #[derive(Clone)]
@@ -37,11 +43,12 @@ pub(crate) struct Tokens {
     fetch: Mutex<Fetch>,
     /// With the time when it is half used up.
     latest: Mutex<Option<(OAuthToken, SystemTime)>>,
+    failures: Throttle,
 }
 
 impl Tokens {
     pub(crate) fn new(fetch: Fetch) -> Self {
-        Self { fetch: Mutex::new(fetch), latest: Mutex::default() }
+        Self { fetch: Mutex::new(fetch), latest: Mutex::default(), failures: Throttle::default() }
     }
 
     /// Never waits, so the poll loop may ask.
@@ -57,10 +64,46 @@ impl Tokens {
         {
             return Ok(token.clone());
         }
-        let token =
-            fetch().map_err(|why| Error::Kafka(format!("there is no OAuth token: {why}")))?;
-        let life = token.expires_at.duration_since(now).unwrap_or(Duration::ZERO);
-        *self.latest.lock() = Some((token.clone(), now + life / 2));
+        let (token, renew_in) = match fetch() {
+            Ok(token) => {
+                let life = token.expires_at.duration_since(now).unwrap_or_default();
+                (token, life / 2)
+            }
+            Err(why) => {
+                if self.failures.lets_through() {
+                    tracing::warn!("the OAuth token cannot be renewed: {why}");
+                }
+                let still_valid = self.latest().filter(|token| token.expires_at > now);
+                let none = || Error::Kafka(format!("there is no OAuth token: {why}"));
+                (still_valid.ok_or_else(none)?, RETRY_INTERVAL)
+            }
+        };
+        *self.latest.lock() = Some((token.clone(), now + renew_in));
         Ok(token)
+    }
+
+    /// For the poll loop, which cannot wait for one.
+    pub(crate) async fn keep_fresh(self: Arc<Self>) -> Result<(), Error> {
+        loop {
+            let has_one = blocking(&self, Self::fresh).await.is_ok();
+            tokio::time::sleep(if has_one { LOOK_INTERVAL } else { RETRY_INTERVAL }).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_serves_until_it_expires_while_no_new_one_can_be_had() {
+        let (tokens, now) =
+            (Tokens::new(Box::new(|| Err(Failure::retry("down")))), SystemTime::now());
+        let fresh = |expires_at| {
+            let token = OAuthToken { token: "old".into(), principal: String::new(), expires_at };
+            *tokens.latest.lock() = Some((token, now));
+            tokens.fresh().ok().map(|it| it.token)
+        };
+        assert_eq!([now + Duration::from_secs(3600), now].map(fresh), [Some("old".into()), None]);
     }
 }

@@ -21,17 +21,21 @@ use self::document::{Document, Section};
 pub(crate) use self::listen::Listen;
 use self::recovery::RecoveryConfig;
 use self::report::Mistake;
-pub(crate) use self::values::parse_duration;
 use self::values::{bytes, choice, duration, durations, number, number_or_auto, rate, text, texts};
+pub use self::values::{expand, parse_duration};
 use crate::exit::Exit;
 use crate::sink::Sink;
 
 const LARGEST_FILE: usize = 1 << 20;
 
-pub(crate) struct Config {
-    pub(crate) engine: Builder,
-    pub(crate) sink: Sink,
-    pub(crate) rules: Option<Rules>,
+/// A config file that has been read and checked.
+pub struct Config {
+    /// With every setting but the rules.
+    pub engine: Builder,
+    /// Where records go.
+    pub sink: Sink,
+    /// Its filter and validation.
+    pub rules: Option<Rules>,
     pub(crate) has_remote_rules: bool,
     pub(crate) recovery: RecoveryConfig,
     pub(crate) admin: Listen,
@@ -39,18 +43,28 @@ pub(crate) struct Config {
 
 impl Config {
     pub(crate) fn load(path: &Path) -> Result<Self, Exit> {
-        let source = read_text(path, LARGEST_FILE).map_err(|why| match path.exists() {
+        Self::from_source(&Self::read(path)?, path)
+    }
+
+    /// The file's text.
+    pub fn read(path: &Path) -> Result<String, Exit> {
+        read_text(path, LARGEST_FILE).map_err(|why| match path.exists() {
             true => Exit::usage(why),
             false => Exit::usage(format!(
                 "there is no {}; `weirline init` writes one, and -c names another",
                 path.display()
             )),
-        })?;
-        Self::parse(&source, path.parent().unwrap_or(Path::new("")))
-            .map_err(|mistakes| Exit::bad_config(report::render(path, &source, mistakes)))
+        })
     }
 
-    pub(crate) fn recovery(&self) -> Recovery {
+    /// Reads `source` as if it were the file at `path`.
+    pub fn from_source(source: &str, path: &Path) -> Result<Self, Exit> {
+        Self::parse(source, path.parent().unwrap_or(Path::new("")))
+            .map_err(|mistakes| Exit::bad_config(report::render(path, source, mistakes)))
+    }
+
+    /// Its review store, replays and audit.
+    pub fn recovery(&self) -> Recovery {
         let recovery = Recovery::new(&self.engine, self.recovery.store.clone())
             .rules(self.rules.clone().unwrap_or_default())
             .needs_force(self.sink.sql_options().is_some_and(SqlOptions::replay_needs_force));

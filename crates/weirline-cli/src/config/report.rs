@@ -138,7 +138,9 @@ fn hide_values(line: &str) -> String {
     let mut after_equals = false;
     for (at, mark) in pieces {
         let piece = &line[shown.len()..at];
-        shown += &if mark == '=' && !after_equals { piece.into() } else { stars(piece) };
+        // In `url: postgres://user:password@host?a=b`, what stands before the sign is no name.
+        let is_name = mark == '=' && !after_equals && !piece.contains(':');
+        shown += &if is_name { piece.into() } else { stars(piece) };
         shown.push(mark);
         after_equals = mark == '=';
     }
@@ -158,6 +160,7 @@ mod tests {
             ),
             (r#"token = "é\"=, open"#, r#"token = "***"** ****"#),
             ("token = abc==", "token = ***=="),
+            ("url: p://u:pw@h?a=b", "**** ************=*"),
             ("MIIEvQIBADAN", "************"),
         ] {
             assert_eq!(hide_values(line), shown);

@@ -53,7 +53,7 @@ pub(super) fn described(value: &DeValue<'_>) -> &'static str {
 }
 
 /// Replaces `${NAME}` from the environment. `$${` stands for `${` itself.
-fn expand(mut rest: &str) -> Result<String, String> {
+pub fn expand(mut rest: &str) -> Result<String, String> {
     let mut expanded = String::new();
     while let Some((before, after)) = rest.split_once("${") {
         if let Some(before) = before.strip_suffix('$') {
@@ -142,7 +142,8 @@ pub(super) fn duration(value: &DeValue<'_>) -> Result<Duration, String> {
     parse_duration(&scalar(value)?)
 }
 
-pub(crate) fn parse_duration(text: &str) -> Result<Duration, String> {
+/// Such as `500ms` or `1m 30s`.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let span = text.trim().parse::<Span>().ok().or((text.trim() == "0").then(Span::new));
     let signed = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()).ok());
     let duration = signed.and_then(|signed| signed.try_into().ok());

@@ -1,5 +1,10 @@
 //! `weirline demo`: bad records, a hung call, an outage and a replay, on an embedded broker.
 
+/// Unlike `println!`, it goes on if its reader has gone.
+macro_rules! say {
+    ($($text:tt)*) => { drop(crate::terminal::print(&format!($($text)*))) };
+}
+
 mod payments;
 mod review;
 mod stage;
@@ -71,7 +76,7 @@ async fn tell_story(keep: bool) -> anyhow::Result<usize> {
     let sink = books.clone();
     let running = tokio::spawn(engine.run(move |record| sink.clone().book(record)));
     let watch = Watch(engine_handle.clone());
-    println!(
+    say!(
         "Payments flow over {PARTITIONS} partitions of an embedded broker, through rules, into SQLite."
     );
 
@@ -92,7 +97,7 @@ async fn tell_story(keep: bool) -> anyhow::Result<usize> {
 }
 
 async fn bad_partner(stage: &mut Stage, watch: &Watch, desk: Desk) -> anyhow::Result<Audit> {
-    println!(
+    say!(
         "\n4. A bad partner. {BAD_FILE} more of its payments have dates that can be read in two ways."
     );
     let troubles = Vec::from_iter((0..BAD_FILE).map(|n| (n * 11, Trouble::AmbiguousDate)));
@@ -107,8 +112,8 @@ async fn explore(stage: &mut Stage, recovery: Recovery) -> anyhow::Result<()> {
     let kinds = [Trouble::NegativeAmount, Trouble::NegativeAmount, Trouble::CutShort];
     stage.produce(500, &Vec::from_iter((0..36).map(|n| (n * 13, kinds[n % 3])))).await?;
     let console = crate::config::Listen::CONSOLE.bind(weirline_recovery::Console::bind)?;
-    println!("\nMore payments have failed, for you to correct and replay. Ctrl-C ends the demo.");
-    println!("The console is at http://{}", console.address()?);
+    say!("\nMore payments have failed, for you to correct and replay. Ctrl-C ends the demo.");
+    say!("The console is at http://{}", console.address()?);
     tokio::select! {
         outcome = console.serve(recovery) => Ok(outcome?),
         signal = tokio::signal::ctrl_c() => Ok(signal?),
@@ -130,32 +135,34 @@ fn wait_for<T>(
 }
 
 async fn bad_records(stage: &mut Stage, watch: &Watch) -> anyhow::Result<()> {
-    println!(
+    say!(
         "\n1. Bad records. Of {PAYMENTS_PER_ACT} payments, one is cut short, one has an ambiguous date,"
     );
-    println!("   and one crashes the handler.");
+    say!("   and one crashes the handler.");
     let troubles =
         [(500, Trouble::CutShort), (1200, Trouble::AmbiguousDate), (1900, Trouble::Crash)];
     stage.produce(PAYMENTS_PER_ACT, &troubles).await?;
     let status = watch.until_settled(stage.produced).await?;
-    stage.new_dead_letters()?.iter().for_each(|letter| println!("   -> {letter}"));
-    println!("   -> The other {} were applied.", status.applied);
+    stage.new_dead_letters()?.iter().for_each(|letter| say!("   -> {letter}"));
+    say!("   -> The other {} were applied.", status.applied);
     Ok(())
 }
 
 async fn hung_call(stage: &mut Stage, watch: &Watch) -> anyhow::Result<()> {
-    println!("\n2. A hung call. One payment makes the handler wait for ever on a partner's API.");
+    say!("\n2. A hung call. One payment makes the handler wait for ever on a partner's API.");
     let before = watch.0.status();
     stage.produce(PAYMENTS_PER_ACT, &[(10, Trouble::Hang)]).await?;
     let is_blocked = |status: &Status| status.partitions.iter().any(|p| p.blocked_by.is_some());
     let status = watch.until(is_blocked).await?;
     for (partition, earlier) in status.partitions.iter().zip(&before.partitions) {
         if let Some(record) = &partition.blocked_by {
-            println!(
+            say!(
                 "   -> Partition {} is held at offset {}: {}.",
-                partition.partition, record.offset, record.error
+                partition.partition,
+                record.offset,
+                record.error
             );
-            println!(
+            say!(
                 "   -> Its other accounts go on: {} payments applied meanwhile.",
                 partition.applied - earlier.applied
             );
@@ -164,14 +171,12 @@ async fn hung_call(stage: &mut Stage, watch: &Watch) -> anyhow::Result<()> {
     // Calls that succeed show that the fault is in the record, not in the database.
     stage.produce(100, &[]).await?;
     watch.until_settled(stage.produced).await?;
-    stage.new_dead_letters()?.iter().for_each(|letter| println!("   -> {letter}"));
+    stage.new_dead_letters()?.iter().for_each(|letter| say!("   -> {letter}"));
     Ok(())
 }
 
 async fn outage(stage: &mut Stage, watch: &Watch, books: &Books) -> anyhow::Result<()> {
-    println!(
-        "\n3. An outage. The database is locked for {OUTAGE:?}, longer than the retry deadline."
-    );
+    say!("\n3. An outage. The database is locked for {OUTAGE:?}, longer than the retry deadline.");
     let before = watch.0.status();
     books.set_locked(true)?;
     stage.produce(PAYMENTS_PER_ACT, &[]).await?;
@@ -179,15 +184,16 @@ async fn outage(stage: &mut Stage, watch: &Watch, books: &Books) -> anyhow::Resu
     let status = watch.until(|status| status.state == State::SinkDown).await?;
     let paused = status.partitions.iter().filter(|partition| partition.paused).count();
     let calls = status.failed_calls - before.failed_calls;
-    println!(
+    say!(
         "   -> State {}: {} payments wait, {paused} partitions are paused, {calls} calls were tried.",
-        status.state, status.lag
+        status.state,
+        status.lag
     );
     books.set_locked(false)?;
     let status = watch.until_settled(stage.produced).await?;
     let (applied, dead) =
         (status.applied - before.applied, status.dead_lettered - before.dead_lettered);
-    println!("   -> It is back: {applied} applied, {dead} dead-lettered.");
+    say!("   -> It is back: {applied} applied, {dead} dead-lettered.");
     Ok(())
 }
 
@@ -230,9 +236,9 @@ fn verify(stage: &Stage, books: &Books, status: &Status, audit: &Audit) -> anyho
         (committed == produced, format!("{committed} of {produced} offsets committed")),
         (status.rebalances == 0, format!("{} rebalances", status.rebalances)),
     ];
-    println!("\nChecks");
+    say!("\nChecks");
     for (passed, text) in &checks {
-        println!("   {:<7}{text}", if *passed { "ok" } else { "FAILED" });
+        say!("   {:<7}{text}", if *passed { "ok" } else { "FAILED" });
     }
     Ok(checks.iter().filter(|(passed, _)| !passed).count())
 }

@@ -25,19 +25,19 @@ impl Desk {
         })?;
         for group in groups {
             let partner = group.partner_id.as_deref().unwrap_or("an unknown partner");
-            println!("   -> To review: {} of {} from {partner}.", group.count, group.error_class);
+            say!("   -> To review: {} of {} from {partner}.", group.count, group.error_class);
         }
 
         let chosen = recovery
             .select(&Selection { partner: Some(BAD_PARTNER.into()), ..Selection::default() })?;
         let dry_run = || anyhow::Ok(recovery.dry_run(&chosen, |_| true)?.rules);
-        println!(
+        say!(
             "   -> A dry run of {BAD_PARTNER}'s: {} would be rejected again.",
             dry_run()?.rejected
         );
         std::fs::write(&self.partner_rules, format!("[{BAD_PARTNER}.fields]\n{ITS_RULES}\n"))?;
-        println!("   -> Its rules are corrected: {ITS_RULES}");
-        println!("   -> Another dry run: {} would pass.", dry_run()?.passed);
+        say!("   -> Its rules are corrected: {ITS_RULES}");
+        say!("   -> Another dry run: {} would pass.", dry_run()?.passed);
 
         let act =
             Act { why: Some("the partner confirmed its date format".into()), ..Act::by("demo") };
@@ -45,13 +45,13 @@ impl Desk {
         let outcomes = super::wait_for("the replays", || {
             Ok(Some(recovery.wait(&chosen, |_| false)?).filter(|outcomes| outcomes.replaying == 0))
         })?;
-        println!("   -> {sent} replayed, {} resolved.", outcomes.resolved);
-        println!(
+        say!("   -> {sent} replayed, {} resolved.", outcomes.resolved);
+        say!(
             "   -> Replayed again by mistake: {} sent.",
             recovery.replay(&chosen, &act, |_| true)?.done
         );
 
-        println!("\n5. The audit. The topic is reconciled with the table and the dead letters.\n");
+        say!("\n5. The audit. The topic is reconciled with the table and the dead letters.\n");
         let books = SqliteSink::new(&self.books, SqlOptions::new("payments"))
             .books(&["id".into()], Some("cents"))?;
         let audit = super::wait_for("the commits", || {
@@ -60,7 +60,7 @@ impl Desk {
         })?;
         audit::text(&audit, Some("cents"))
             .lines()
-            .for_each(|line| println!("{}", format!("  {line}").trim_end()));
+            .for_each(|line| say!("{}", format!("  {line}").trim_end()));
         Ok(audit)
     }
 }

@@ -251,8 +251,10 @@ impl<C: Chunk> Scheduler<C> {
 
         self.totals.applied_at = Some(now);
         let partition_is_back = partition.breaker.succeeded();
-        if self.judge.call_succeeded(call.mark) | partition_is_back {
+        if self.judge.call_succeeded(call.mark) || (partition_is_back && self.sink_down) {
             self.end_outage(now);
+        } else if partition_is_back {
+            partition.records.forgive();
         }
         self.earn_tokens(applied);
     }

@@ -127,8 +127,8 @@ impl PostgresServer {
         Ok(connection)
     }
 
-    /// Asks over a connection of its own, and blocks.
-    pub(super) fn ask<T>(
+    /// Asks over a connection of its own, and blocks for 15 s at most.
+    pub fn ask<T>(
         &self,
         question: impl AsyncFnOnce(&Client) -> Result<T, Failure>,
     ) -> Result<T, Failure> {

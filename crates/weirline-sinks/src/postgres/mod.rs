@@ -24,6 +24,8 @@ const CONFLICTS: u32 = 5;
 /// Batches that touch the same rows would deadlock again and again, at a second each. So after a
 /// conflict they take turns for this long, with those of other members too.
 const TURNS: Duration = Duration::from_secs(10);
+/// A number of connections that suits most servers.
+const CONCURRENCY: usize = 4;
 const CONFLICT: &str = "Conflict";
 
 /// Lands records in a PostgreSQL table, in batches that give the same result as their rows one by
@@ -73,9 +75,6 @@ fn broken(error: tokio_postgres::Error) -> Failure {
 }
 
 impl PostgresSink {
-    /// A concurrency, and so a number of connections, that suits most servers.
-    pub const CONCURRENCY: usize = 4;
-
     /// Makes the sink, without connecting. `url` is as for `psql`.
     pub fn new(url: &str, options: SqlOptions) -> Result<Self, Error> {
         Ok(Self {
@@ -114,35 +113,44 @@ impl PostgresSink {
         found.unwrap_or_else(|failure| vec![failure.to_string()])
     }
 
+    /// Gives `engine` the settings that suit this sink, which later ones override.
+    pub fn suit(&self, engine: Builder) -> Builder {
+        engine.concurrency(CONCURRENCY).batch_max_records(SqlOptions::BATCH_RECORDS)
+    }
+
     /// Runs `engine` into this sink.
-    pub async fn run(self, mut engine: Builder) -> Result<(), Error> {
-        self.options.permits(&engine)?;
-        if self.options.delivery == Delivery::ExactlyOnce {
-            engine = ledger::attach(engine, self.server.clone());
-        }
+    pub async fn run(self, engine: Builder) -> Result<(), Error> {
+        let engine = self.prepare(engine)?;
         let (sink, handle) = (Arc::new(self), engine.handle());
         let write = move |records: Vec<Record>| {
             let (sink, handle) = (sink.clone(), handle.clone());
             async move {
-                let late = |_| {
-                    Failure::unavailable(format!(
-                        "PostgreSQL gave no answer in {:?}",
-                        sink.options.timeout
-                    ))
-                };
-                let written = tokio::time::timeout(sink.options.timeout, sink.write(&records))
-                    .await
-                    .map_err(late)??;
+                let written = sink.write(&records).await?;
                 handle.count_skipped(records.len().saturating_sub(written) as u64);
                 Ok(())
             }
         };
-        engine.timeout(Duration::MAX).run_batch(write).await
+        engine.run_batch(write).await
     }
 
-    /// Gives how many records changed the table. A connection is used again only if its
-    /// transaction is known to have ended.
-    async fn write(&self, records: &[Record]) -> Result<usize, Failure> {
+    /// Sets `engine` up for a batch handler of your own that calls [`write`](Self::write).
+    pub fn prepare(&self, mut engine: Builder) -> Result<Builder, Error> {
+        self.options.permits(&engine)?;
+        if self.options.delivery == Delivery::ExactlyOnce {
+            engine = ledger::attach(engine, self.server.clone());
+        }
+        Ok(engine.timeout(Duration::MAX))
+    }
+
+    /// Lands one call's records, and gives how many of them changed the table.
+    pub async fn write(&self, records: &[Record]) -> Result<usize, Failure> {
+        let timeout = self.options.timeout;
+        let late = |_| Failure::unavailable(format!("PostgreSQL gave no answer in {timeout:?}"));
+        tokio::time::timeout(timeout, self.connect_and_write(records)).await.map_err(late)?
+    }
+
+    /// A connection is used again only if its transaction is known to have ended.
+    async fn connect_and_write(&self, records: &[Record]) -> Result<usize, Failure> {
         let idle = std::iter::from_fn(|| self.idle.lock().pop())
             .find(|connection| !connection.client.is_closed());
         let connection = match idle {

@@ -21,10 +21,6 @@ const MOST_PARAMETERS: usize = 8000;
 
 type Row<'a> = &'a [Cell<'a>];
 
-fn is_given(cell: &Cell<'_>) -> bool {
-    !matches!(cell, Cell::Default)
-}
-
 /// Gives how many of the chosen records were not skipped.
 pub(super) async fn apply(
     client: &Client,
@@ -70,10 +66,11 @@ impl CopyRows {
         let (mut given, mut is_uniform) = (None::<Vec<bool>>, true);
         let (mut pieces, mut piece) = (Vec::new(), BytesMut::from(COPY_SIGNATURE));
         table.for_each_change(records, chosen, |(Change::Write(row) | Change::Delete(row))| {
-            let given = given.get_or_insert_with(|| row.iter().map(is_given).collect());
-            is_uniform &= row.iter().map(is_given).eq(given.iter().copied());
+            let given = given.get_or_insert_with(|| row.iter().map(Cell::is_given).collect());
+            is_uniform &= row.iter().map(Cell::is_given).eq(given.iter().copied());
             piece.put_i16(given.iter().filter(|&&is_given| is_given).count() as i16);
-            for (column, cell) in table.columns.iter().zip(&*row).filter(|(_, cell)| is_given(cell))
+            for (column, cell) in
+                table.columns.iter().zip(&*row).filter(|(_, cell)| cell.is_given())
             {
                 put_with_length(&column.kind, cell, &mut piece);
             }
@@ -119,7 +116,7 @@ async fn insert(client: &Client, table: &Table, mut rows: &[Row<'_>]) -> Result<
         if !prepared.contains_key(&values) {
             prepared.insert(
                 values.clone(),
-                client.prepare(&table.insert(table.columns.iter(), &values)).await?,
+                client.prepare(&table.insert(table.columns.iter(), &values, part[0])).await?,
             );
         }
         written += client.execute_raw(&prepared[&values], parameters).await? as usize;
@@ -134,8 +131,8 @@ fn values<'a>(table: &'a Table, rows: &[Row<'a>]) -> (String, Vec<Parameter<'a>>
     for row in rows {
         values += if values.is_empty() { "(" } else { ",(" };
         for (column, cell) in table.columns.iter().zip(*row) {
-            parameters.extend(is_given(cell).then_some(Parameter(&column.kind, cell)));
-            if is_given(cell) {
+            parameters.extend(cell.is_given().then_some(Parameter(&column.kind, cell)));
+            if cell.is_given() {
                 write!(values, "${},", parameters.len()).expect("a string takes it")
             } else {
                 values += "DEFAULT,"
@@ -163,10 +160,9 @@ async fn one_by_one(
             };
             let is_delete = values.is_empty();
             if !prepared.contains_key(&values) {
-                let sql = if is_delete {
-                    table.delete()
-                } else {
-                    table.insert(table.columns.iter(), &values)
+                let sql = match change {
+                    Change::Write(row) => table.insert(table.columns.iter(), &values, row),
+                    Change::Delete(_) => table.delete(),
                 };
                 prepared.insert(values.clone(), client.prepare(&sql).await?);
             }
@@ -184,13 +180,15 @@ fn key_parameters<'a>(table: &'a Table, key: Row<'a>) -> Vec<Parameter<'a>> {
     table.keys().zip(key).map(|((_, column), cell)| Parameter(&column.kind, cell)).collect()
 }
 
-/// How many rows, at least one, come before a key repeats: one upsert cannot touch a row twice.
+/// How many rows, at least one, one upsert can take: it cannot touch a row twice, and replaces a
+/// serial column in all its rows or in none.
 fn distinct_prefix(table: &Table, rows: &[Row<'_>]) -> usize {
     let mut seen = foldhash::HashSet::default();
     let is_new = |row: &&Row<'_>| {
         let mut key = BytesMut::new();
         table.keys().for_each(|(at, column)| put_with_length(&column.kind, &row[at], &mut key));
-        seen.insert(key)
+        let mut serials = table.columns.iter().enumerate().filter(|(_, column)| column.is_serial);
+        seen.insert(key) && serials.all(|(at, _)| row[at].is_given() == rows[0][at].is_given())
     };
     if table.upserts() { rows.iter().take_while(is_new).count() } else { rows.len() }
 }

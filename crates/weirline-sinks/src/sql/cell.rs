@@ -142,6 +142,14 @@ impl<'a> Input<'a> {
     }
 }
 
+/// Such as `"01234"`.
+fn is_text_that_a_number_would_change(input: Input<'_>) -> bool {
+    let is_number = matches!(input, Input::Json(value) if value.kind() == Kind::Number);
+    let (Ok(text), false) = (input.text(), is_number) else { return false };
+    let as_float = || Some(input.decimal().ok()?.to_float::<f64>()?.to_string());
+    input.integer().map(|it| it.to_string()).or_else(as_float).is_some_and(|it| it != text)
+}
+
 fn keeps(nanoseconds: i32, places: u32) -> Result<(), Misfit> {
     match nanoseconds % 10i32.pow(9 - places) {
         0 => Ok(()),
@@ -214,6 +222,11 @@ impl Type {
                 }
                 json => json,
             },
+            Self::Numberish { needs_number: false }
+                if is_text_that_a_number_would_change(input) =>
+            {
+                return Err(expected("the type TEXT, or SQLite turns this text into a number"));
+            }
             &Self::Numberish { needs_number } => match (input.integer(), input.decimal()) {
                 (Some(integer), _) => Cell::Integer(integer),
                 // SQLite reads a float back with 15 digits.
@@ -271,9 +284,7 @@ impl Type {
                 keeps(instant.subsec_nanosecond(), places).map(|()| Cell::Instant(instant))?
             }
             (Self::Instant(_), Moment::Local(_)) => {
-                return Err(Misfit::Time(TimeError::Ambiguous(
-                    "a local time needs an offset, or a rule that gives its zone",
-                )));
+                return Err(Misfit::Time(TimeError::NEEDS_ZONE));
             }
             (_, moment) => {
                 let local = match moment {
@@ -349,6 +360,10 @@ fn array<'a>(input: Input<'a>, of: &Type, depth: usize) -> Result<Cell<'a>, Misf
 }
 
 impl Cell<'_> {
+    pub(crate) fn is_given(&self) -> bool {
+        !matches!(self, Self::Default)
+    }
+
     pub(crate) fn dimensions(&self) -> Vec<usize> {
         let Self::Array(items) = self else { return Vec::new() };
         [items.len()]

@@ -3,6 +3,7 @@
 pub(crate) mod books;
 pub(crate) mod cell;
 pub(crate) mod ledger;
+mod statements;
 pub(crate) mod table;
 
 use std::collections::BTreeMap;
@@ -61,7 +62,7 @@ pub struct SqlOptions {
     pub columns: BTreeMap<String, String>,
     /// How often a record may be applied.
     pub delivery: Delivery,
-    /// A batch that takes longer counts as an outage. It replaces the engine's timeout.
+    /// In PostgreSQL, a batch that takes longer counts as an outage. It replaces the engine's timeout.
     pub timeout: Duration,
     /// Whether the database's message, which may quote a value, goes into a dead letter.
     pub quote_errors: bool,
@@ -69,7 +70,7 @@ pub struct SqlOptions {
 
 impl SqlOptions {
     /// A batch size that makes the cost of a transaction small.
-    pub const BATCH_RECORDS: usize = 5000;
+    pub(crate) const BATCH_RECORDS: usize = 5000;
 
     /// Inserts into `table`, exactly once.
     pub fn new(table: impl Into<String>) -> Self {

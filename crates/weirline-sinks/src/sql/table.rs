@@ -1,10 +1,10 @@
-//! A table's columns, how a record fills them, and the statements that write them.
+//! A table's columns, and how a record fills them.
 
 use weirline::{Failure, Record, ReplayOutcome};
 use weirline_rules::{Document, Kind};
 
 use super::cell::{Cell, Input, Type};
-use super::{Mode, OnConflict, SqlOptions, quoted};
+use super::{Mode, SqlOptions, quoted};
 
 /// A column that can be written, as the database describes it.
 #[derive(Clone, Debug, PartialEq)]
@@ -262,7 +262,8 @@ impl Table {
         let unusable =
             || Failure::reject("a tombstone's key must give the primary key").class("MissingField");
         let key = record.key().ok_or_else(unusable)?;
-        let json = Document::parse(key).ok();
+        let framed = if let [0, _, _, _, _, json @ ..] = key { json } else { key };
+        let json = Document::parse(framed).ok();
         let cell = |(at, column): (usize, &Column)| {
             let input =
                 match (&self.sources[at], json.as_ref().map(|json| (json, json.root().kind()))) {
@@ -279,62 +280,5 @@ impl Table {
             column.kind.fit(input).map_err(|misfit| misfit.in_column(&column.name))
         };
         self.keys().map(cell).collect()
-    }
-
-    /// Whether a plain insert of every row does all that the options ask.
-    pub(crate) fn only_appends(&self) -> bool {
-        (self.options.mode, self.options.on_conflict) == (Mode::Insert, OnConflict::Reject)
-    }
-
-    pub(crate) fn upserts(&self) -> bool {
-        self.options.mode == Mode::Upsert
-    }
-
-    pub(crate) fn names<'a>(columns: impl Iterator<Item = &'a Column>) -> String {
-        columns.map(|column| quoted(&column.name)).collect::<Vec<_>>().join(", ")
-    }
-
-    /// `values` is the rest of a `VALUES` clause for `columns`.
-    pub(crate) fn insert<'a>(
-        &self,
-        columns: impl Iterator<Item = &'a Column>,
-        values: &str,
-    ) -> String {
-        let insert = format!(
-            "INSERT INTO {} AS stored ({}) VALUES {values}",
-            self.name,
-            Self::names(columns)
-        );
-        let replaced = self.columns.iter().filter(|column| !column.is_key && !column.is_serial);
-        let assignments: Vec<_> =
-            replaced.map(|column| format!("{0} = excluded.{0}", quoted(&column.name))).collect();
-        if self.only_appends() {
-            return insert;
-        }
-        let keys = Self::names(self.keys().map(|(_, column)| column));
-        if !self.upserts() {
-            return format!(
-                "{insert} ON CONFLICT {} DO NOTHING",
-                if keys.is_empty() { keys } else { format!("({keys})") }
-            );
-        } else if assignments.is_empty() {
-            return format!("{insert} ON CONFLICT ({keys}) DO NOTHING");
-        }
-        let guard = |version: &String| {
-            format!(" WHERE stored.{0} IS NULL OR stored.{0} <= excluded.{0}", quoted(version))
-        };
-        let guard = self.options.version.as_ref().map(guard).unwrap_or_default();
-        format!("{insert} ON CONFLICT ({keys}) DO UPDATE SET {}{guard}", assignments.join(", "))
-    }
-
-    pub(crate) fn delete(&self) -> String {
-        let is_equal = |((_, column), number): ((_, &Column), usize)| {
-            format!("{} = ${number}", quoted(&column.name))
-        };
-        format!(
-            "DELETE FROM {} WHERE {}",
-            self.name,
-            self.keys().zip(1..).map(is_equal).collect::<Vec<_>>().join(" AND ")
-        )
     }
 }

@@ -1,12 +1,15 @@
-//! A TCP proxy on loopback that can cut and refuse connections, and counts bytes.
+//! A TCP proxy on loopback that can cut, refuse and delay connections, and counts bytes.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
+use tokio::time::Instant;
 
 use super::{RUNTIME, free_port};
 
@@ -17,6 +20,7 @@ struct State {
     /// How many more connections to cut right after they have sent `COMMIT`.
     commits_to_cut: AtomicU64,
     answered: AtomicU64,
+    delay: Mutex<Duration>,
 }
 
 /// Forwards a port of its own to a port on loopback.
@@ -58,6 +62,11 @@ impl Proxy {
         self.cut();
     }
 
+    /// Has every answer arrive this much later.
+    pub fn delay(&self, delay: Duration) {
+        *self.state.delay.lock() = delay;
+    }
+
     /// Has the next `count` SQL commits reach the server, and their answers lost.
     pub fn cut_at_commit(&self, count: u64) {
         self.state.commits_to_cut.store(count, Relaxed);
@@ -83,14 +92,26 @@ async fn forward(mut client: TcpStream, target: u16, state: Arc<State>) -> std::
     client.set_nodelay(true).and(server.set_nodelay(true))?;
     let ((mut asks, mut to_client), (mut answers, mut to_server)) =
         (client.split(), server.split());
-    let answer = async {
-        let mut buffer = vec![0; 64 << 10];
+    let (on_the_way, mut arriving) = tokio::sync::mpsc::channel(1024);
+    let take = async {
+        let (mut buffer, on_the_way) = (vec![0; 64 << 10], on_the_way);
         while let count @ 1.. = answers.read(&mut buffer).await? {
             state.answered.fetch_add(count as u64, Relaxed);
-            to_client.write_all(&buffer[..count]).await?;
+            let due = Instant::now() + *state.delay.lock();
+            let _ = on_the_way.send((due, buffer[..count].to_vec())).await;
+        }
+        Ok::<_, std::io::Error>(())
+    };
+    let give = async {
+        while let Some((due, bytes)) = arriving.recv().await {
+            if due > Instant::now() {
+                tokio::time::sleep_until(due).await;
+            }
+            to_client.write_all(&bytes).await?;
         }
         Ok(())
     };
+    let answer = async { tokio::try_join!(take, give).map(drop) };
     let ask = async {
         let mut buffer = vec![0; 64 << 10];
         while let count @ 1.. = asks.read(&mut buffer).await? {

@@ -44,7 +44,7 @@ pub(crate) struct Assignment {
     pub(crate) described: Mutex<Checkpoint>,
     /// Nothing more of it is committed, and it is about to start over.
     pub(crate) is_void: AtomicBool,
-    pub(crate) on_hold: AtomicBool,
+    pub(crate) paused_by_operator: AtomicBool,
     /// It is of a retry topic, whose next record is not due yet.
     pub(crate) awaits_delay: AtomicBool,
     pub(crate) paused_in_client: AtomicBool,
@@ -92,7 +92,7 @@ impl Assignment {
             tenure,
             described,
             is_void: AtomicBool::new(false),
-            on_hold: AtomicBool::new(false),
+            paused_by_operator: AtomicBool::new(false),
             awaits_delay: AtomicBool::new(false),
             paused_in_client: AtomicBool::new(false),
             drained: CancellationToken::new(),

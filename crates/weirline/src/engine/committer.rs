@@ -16,11 +16,11 @@ use super::blocking;
 use super::shared::Shared;
 use super::transaction::{Covered, Transactions};
 use crate::Error;
-use crate::kafka::context::Throttle;
 use crate::kafka::offsets::{self, Commit};
 use crate::kafka::transactions::Transactor;
 use crate::kafka::{Consumer, inspection};
 use crate::telemetry::Telemetry;
+use crate::time::Throttle;
 
 /// The brokers' default for `offset.metadata.max.bytes`.
 const METADATA_LIMIT: usize = 4096;

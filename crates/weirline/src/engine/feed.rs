@@ -21,6 +21,7 @@ use crate::kafka::raw::{Message, Queue};
 use crate::kafka::{Consumer, TopicPartition};
 use crate::replay::Origin;
 use crate::settings::FOREVER;
+use crate::time::now_ms;
 use crate::{Error, Replay};
 
 /// Large enough to spread the cost of a hand-over, small enough to free memory in fine steps.
@@ -127,7 +128,7 @@ impl Feed {
             unopened: gauge.unopened(),
             opened: gauge.opened.load(Ordering::Relaxed),
             has_backlog: self.assignment.offsets.lock().end > self.next,
-            on_hold: self.assignment.on_hold.load(Ordering::Relaxed),
+            paused_by_operator: self.assignment.paused_by_operator.load(Ordering::Relaxed),
         }
     }
 
@@ -256,9 +257,7 @@ impl Copy<'_> {
             tracing::debug!("{} is no replay of this group's, and is passed over", at());
             return Ok(());
         };
-        let left = origin
-            .retry
-            .map(|retry| retry.due_at.saturating_sub(jiff::Timestamp::now().as_millisecond()));
+        let left = origin.retry.map(|retry| retry.due_at.saturating_sub(now_ms()));
         if let Some(left @ 1..) = left {
             self.wait = Some(Duration::from_millis(left as u64).min(FOREVER));
             return Ok(());

@@ -19,9 +19,10 @@ use super::starts::{self, Starting};
 use super::supervisor::Supervisor;
 use super::{blocking, gaps, guests};
 use crate::chunk::key_hash;
-use crate::kafka::context::{Rebalance, Throttle};
+use crate::kafka::context::Rebalance;
 use crate::kafka::preparation::Bookmarks;
 use crate::kafka::{Consumer, TopicPartition, inspection, properties};
+use crate::time::Throttle;
 use crate::{Error, OnGap, PartitionStart};
 
 /// The part of a hand-over's time that is kept for its commit.
@@ -262,7 +263,7 @@ impl Membership<'_> {
         if self.shared.settings.transacts
             && (!flush(&self.committer).await || old.is_void.load(Relaxed))
         {
-            self.shared.void(old);
+            self.shared.void([&old.source]);
             return Ok(());
         }
         let stops = self.shared.settings.on_gap == OnGap::Stop;

@@ -1,6 +1,7 @@
 //! The running engine: its threads and actors, and how they start and stop.
 
 pub(crate) mod assignment;
+mod catch_up;
 mod committer;
 mod feed;
 mod gaps;
@@ -8,6 +9,7 @@ pub(crate) mod guests;
 mod lease;
 pub(crate) mod mailbox;
 mod membership;
+mod monitor;
 mod partition_actor;
 mod poll_loop;
 mod publisher;
@@ -123,13 +125,13 @@ async fn serve(shared: &Arc<Shared>) -> Result<(), Error> {
     let mut helpers = vec![
         supervisor.watch(committer::keep_time(shared.clone(), committer.clone())),
         supervisor.watch(surveyor::survey(shared.clone(), consumer.clone())),
-        supervisor.watch(surveyor::watch(shared.clone(), consumer.clone())),
-        supervisor.watch(surveyor::renew_tokens(shared.clone())),
+        supervisor.watch(monitor::watch(shared.clone(), consumer.clone())),
     ];
+    helpers.extend(settings.tokens.clone().map(|tokens| supervisor.watch(tokens.keep_fresh())));
     helpers
         .extend(settings.holds_keys().then(|| supervisor.watch(releaser::serve(shared.clone()))));
     if settings.until_caught_up {
-        let stop = surveyor::stop_when_caught_up(
+        let stop = catch_up::stop_when_caught_up(
             shared.clone(),
             consumer.clone(),
             committer.clone(),
@@ -161,7 +163,7 @@ async fn serve(shared: &Arc<Shared>) -> Result<(), Error> {
 }
 
 /// Makes a blocking call to the Kafka client off the engine's thread.
-async fn blocking<C, T>(on: &Arc<C>, call: impl FnOnce(&C) -> T + Send + 'static) -> T
+pub(crate) async fn blocking<C, T>(on: &Arc<C>, call: impl FnOnce(&C) -> T + Send + 'static) -> T
 where
     C: Send + Sync + 'static,
     T: Send + 'static,

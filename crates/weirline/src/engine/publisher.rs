@@ -14,9 +14,9 @@ use super::shared::Shared;
 use super::stage::Staged;
 use super::supervisor::Supervisor;
 use crate::dead_letter::{self, Draft, Extent};
-use crate::kafka::context::Throttle;
 use crate::kafka::producer::{Producer, SendError};
 use crate::replay::{Origin, Postponement};
+use crate::time::{Throttle, now_ms};
 use crate::{Error, Output, Payload, Record, Replay, ReviewEvent, holds, review};
 
 const FIRST_WAIT: Duration = Duration::from_millis(100);
@@ -35,15 +35,21 @@ pub(crate) struct Publisher {
 struct Courier {
     shared: Arc<Shared>,
     producer: Arc<Producer>,
+    /// The same one, unless keys are held.
+    hold_producer: Arc<Producer>,
     refusals: Throttle,
     deliveries: Throttle,
 }
 
 impl Publisher {
     pub(crate) fn new(shared: &Arc<Shared>, supervisor: &Supervisor) -> Result<Self, Error> {
+        let settings = &shared.settings;
+        let producer = Arc::new(Producer::new(settings, "dead_letters")?);
+        let own = settings.holds_keys().then(|| Producer::for_private_topics(settings, "holds"));
         let courier = Courier {
             shared: shared.clone(),
-            producer: Producer::new(&shared.settings, "dead_letters")?.into(),
+            hold_producer: own.transpose()?.map_or(producer.clone(), Arc::new),
+            producer,
             refusals: Throttle::default(),
             deliveries: Throttle::default(),
         };
@@ -113,8 +119,10 @@ impl Courier {
                         "\"{topic}\" does not take {what}, so the commit waits: {error}"
                     );
                     // The topic may have been given more partitions.
-                    let topic = topic.to_owned();
-                    blocking(&self.producer, move |producer| producer.refresh(&topic)).await;
+                    for producer in [&self.producer, &self.hold_producer] {
+                        let topic = topic.to_owned();
+                        blocking(producer, move |producer| producer.refresh(&topic)).await;
+                    }
                 }
                 Err(_) => {}
             }
@@ -146,12 +154,12 @@ impl Courier {
         if let Some(reason) = casualty.hold {
             let hold = holds::start_of(settings, record, assignment.log, reason);
             let kept_at =
-                self.insist(owner, &hold.topic, &at, || self.producer.send(&hold)).await?;
+                self.insist(owner, &hold.topic, &at, || self.hold_producer.send(&hold)).await?;
             held = kept_at.map(|kept_at| HeldRecord { offset: record.offset(), kept_at, reason });
         }
         let quarantine = settings.quarantine_topic.as_ref().filter(|_| casualty.is_invalid);
         let topic = quarantine.unwrap_or(&settings.dead_letter_topic);
-        let letter = Draft { casualty, topic_id, failed_at: jiff::Timestamp::now() };
+        let letter = Draft::new(casualty, topic_id, settings);
         if self
             .insist(owner, topic, &at, || self.send_letter(owner, topic, &letter))
             .await?
@@ -162,9 +170,7 @@ impl Courier {
                 None => scheduler.dead_letter_confirmed(ticket, now),
             });
             let Casualty { record, class, .. } = &letter.casualty;
-            settings
-                .telemetry
-                .count_dead_letter(class, &letter.partner(settings).unwrap_or_default());
+            settings.telemetry.count_dead_letter(class, &letter.partner().unwrap_or_default());
             if self.deliveries.lets_through() {
                 let trace_id = dead_letter::trace_id(record);
                 let (partition, offset, class) = (at.partition, at.offset, &**class);
@@ -191,7 +197,7 @@ impl Courier {
     ) -> Result<bool, Error> {
         let (settings, record) = (&self.shared.settings, &casualty.record);
         let Some(delay) = settings.topic_delays.get(stage - 1) else { return Ok(false) };
-        let due_at = jiff::Timestamp::now().as_millisecond() + delay.as_millis() as i64;
+        let due_at = now_ms() + delay.as_millis() as i64;
         let (attempts, outcome_unknown) = (record.attempt(), casualty.outcome_unknown);
         let mut origin = Origin::new(&settings.group, record, topic_id, 0);
         origin.retry = Some(Postponement { stage, due_at, attempts, outcome_unknown });
@@ -243,7 +249,7 @@ impl Courier {
         };
         let letters =
             Vec::from_iter(records.iter().enumerate().filter(was_letter).map(|(_, record)| record));
-        let (topic, now) = (settings.review_topic(), jiff::Timestamp::now().as_millisecond());
+        let (topic, now) = (settings.review_topic(), now_ms());
         // A transaction may cover only some of them.
         for together in letters.chunks(if settings.transacts { 1 } else { usize::MAX }) {
             let mut events =
@@ -258,7 +264,7 @@ impl Courier {
             receipts.lifted.iter().map(|&at| holds::end_of(settings, &records[at], assignment.log)),
         );
         if let Some(first) = ends.first() {
-            let send = || try_join_all(ends.iter().map(|end| self.producer.send(end)));
+            let send = || try_join_all(ends.iter().map(|end| self.hold_producer.send(end)));
             self.insist(owner, &first.topic, "the end of a hold", send).await?;
         }
         // The scheduler drops it if the partition has left, which is when one of those gave up.

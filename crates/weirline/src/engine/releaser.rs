@@ -11,7 +11,7 @@ use weirline_core::PartitionId;
 use super::blocking;
 use super::shared::Shared;
 use crate::Error;
-use crate::kafka::context::Throttle;
+use crate::time::Throttle;
 
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
 
@@ -41,7 +41,7 @@ pub(crate) async fn serve(shared: Arc<Shared>) -> Result<(), Error> {
             match blocking(&shared, move |shared| shared.client.release(&name, wanted)).await {
                 Ok(true) => {}
                 // A late write of an earlier owner has replaced a copy, so the holds are read anew.
-                Ok(false) => shared.void(&assignment),
+                Ok(false) => shared.void([&assignment.source]),
                 Err(error) => {
                     if failures.lets_through() {
                         tracing::warn!(

@@ -23,10 +23,10 @@ use super::retry_actor::RetryMessage;
 use super::stage::Stage;
 use crate::calls::pool::{Pool, Summons};
 use crate::calls::threads::Threads;
-use crate::kafka::context::Throttle;
 use crate::kafka::watch::Survey;
 use crate::kafka::{TopicPartition, properties};
 use crate::settings::Settings;
+use crate::time::Throttle;
 use crate::{Client, Error, Record};
 
 pub(crate) struct Shared {
@@ -39,7 +39,7 @@ pub(crate) struct Shared {
     pub(crate) publisher: OnceLock<ActorRef<Publish>>,
     /// Has the surveyor ask the brokers now.
     pub(crate) survey_now: Notify,
-    /// Bytes in mailboxes and in the scheduler.
+    /// Bytes in mailboxes, in the scheduler, and staged for a transaction.
     pub(crate) held: Arc<AtomicUsize>,
     pub(crate) skipped_by_sink: AtomicU64,
     pub(crate) rebalances: AtomicU64,
@@ -60,7 +60,7 @@ pub(crate) struct Shared {
     has_told_of_outage: AtomicBool,
     assignments: Mutex<BTreeMap<PartitionId, Arc<Assignment>>>,
     /// The partitions that an operator has paused.
-    holds: Mutex<BTreeSet<TopicPartition>>,
+    paused: Mutex<BTreeSet<TopicPartition>>,
     failure: Mutex<Option<Error>>,
     origin: Instant,
 }
@@ -91,7 +91,7 @@ impl Shared {
             outages: Throttle::default(),
             has_told_of_outage: AtomicBool::new(false),
             assignments: Mutex::default(),
-            holds: Mutex::default(),
+            paused: Mutex::default(),
             failure: Mutex::new(None),
             origin: Instant::now(),
         }
@@ -220,8 +220,8 @@ impl Shared {
 
     pub(crate) fn add_assignment(self: &Arc<Self>, assignment: Arc<Assignment>) {
         self.assignments.lock().insert(assignment.id, assignment.clone());
-        let holds = self.holds.lock();
-        self.apply_hold(&assignment, holds.contains(&assignment.source));
+        let paused = self.paused.lock();
+        self.apply_pause(&assignment, paused.contains(&assignment.source));
     }
 
     pub(crate) fn remove_assignment(self: &Arc<Self>, id: PartitionId) {
@@ -233,9 +233,10 @@ impl Shared {
         cancelled.into_iter().for_each(std::task::Waker::wake);
     }
 
-    /// Has a partition, and all that share its lanes, start over from their last commits.
-    pub(crate) fn void(&self, assignment: &Assignment) {
-        for member in self.assignments().iter().filter(|other| other.source == assignment.source) {
+    /// Has source partitions, and all that share their lanes, start over from their last commits.
+    pub(crate) fn void<'a>(&self, sources: impl IntoIterator<Item = &'a TopicPartition>) {
+        let sources = BTreeSet::from_iter(sources);
+        for member in self.assignments().iter().filter(|it| sources.contains(&it.source)) {
             member.is_void.store(true, Relaxed);
         }
         self.voided.notify_one();
@@ -245,21 +246,21 @@ impl Shared {
         self.assignments.lock().values().any(|assignment| assignment.is_void.load(Relaxed))
     }
 
-    /// Holds or releases a source partition, and its replays with it.
-    pub(crate) fn set_hold(self: &Arc<Self>, id: PartitionId, on_hold: bool) {
+    /// Pauses or resumes a source partition, and its replays with it.
+    pub(crate) fn set_paused(self: &Arc<Self>, id: PartitionId, is_paused: bool) {
         let Some(assignment) = self.assignment(id) else { return };
-        let mut holds = self.holds.lock();
-        match on_hold {
-            true => holds.insert(assignment.source.clone()),
-            false => holds.remove(&assignment.source),
+        let mut paused = self.paused.lock();
+        match is_paused {
+            true => paused.insert(assignment.source.clone()),
+            false => paused.remove(&assignment.source),
         };
         for member in self.assignments().iter().filter(|other| other.source == assignment.source) {
-            self.apply_hold(member, on_hold);
+            self.apply_pause(member, is_paused);
         }
     }
 
-    fn apply_hold(self: &Arc<Self>, assignment: &Assignment, on_hold: bool) {
-        assignment.on_hold.store(on_hold, Relaxed);
-        self.update(|scheduler, now| scheduler.set_paused(assignment.id, on_hold, now));
+    fn apply_pause(self: &Arc<Self>, assignment: &Assignment, is_paused: bool) {
+        assignment.paused_by_operator.store(is_paused, Relaxed);
+        self.update(|scheduler, now| scheduler.set_paused(assignment.id, is_paused, now));
     }
 }

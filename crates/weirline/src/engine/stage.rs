@@ -3,6 +3,7 @@
 //! A record is settled as soon as its outputs are here, so its key goes on at once. If the
 //! transaction then fails, its partitions start over from their last commits.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -78,16 +79,22 @@ pub(crate) fn free(held: &AtomicUsize, outputs: Vec<Staged>) {
     held.fetch_sub(outputs.into_iter().map(|staged| staged.bytes()).sum(), Relaxed);
 }
 
-/// An output's record, its topic, and whether it has a key and a value.
-type Name = (Position, Arc<str>, bool, bool);
+/// An output's record, its topic, whether it has a key and a value, and how many headers.
+type Name = (Position, Arc<str>, bool, bool, usize);
 
 fn name(at: Position, output: &Output) -> Name {
-    (at, output.topic.clone(), output.key.is_some(), output.value.is_some())
+    (
+        at,
+        output.topic.clone(),
+        output.key.is_some(),
+        output.value.is_some(),
+        output.headers().count(),
+    )
 }
 
 /// Outputs that have made a transaction fail. When its record runs again, such a one fails alone.
 #[derive(Default)]
-pub(crate) struct Refusals(RwLock<std::collections::BTreeMap<Name, SendError>>);
+pub(crate) struct Refusals(RwLock<BTreeMap<Name, SendError>>);
 
 impl Refusals {
     pub(crate) fn note(&self, source: &TopicPartition, staged: &Staged, why: SendError) {
@@ -102,10 +109,19 @@ impl Refusals {
     }
 
     /// Forgets those whose records have now been committed, so that a replay is given its chance.
-    pub(crate) fn forget(&self, source: &TopicPartition, staged: &Staged) {
+    pub(crate) fn forget<'a>(
+        &self,
+        committed: impl Iterator<Item = (&'a TopicPartition, &'a Staged)>,
+    ) {
         if !self.0.read().is_empty() {
-            let at = source.at(staged.source_offset);
-            self.0.write().retain(|(other, ..), _| *other != at);
+            let done =
+                BTreeSet::from_iter(committed.map(|(source, it)| source.at(it.source_offset)));
+            self.0.write().retain(|(at, ..), _| !done.contains(at));
         }
+    }
+
+    /// An operator may have made room in the topic.
+    pub(crate) fn forget_all(&self) {
+        self.0.write().clear();
     }
 }

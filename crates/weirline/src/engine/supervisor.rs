@@ -3,8 +3,10 @@
 //! Nothing is restarted in place: a new process starts from the safe prefix, with no state left
 //! over from whatever went wrong.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use ractor::{Actor, ActorCell, ActorProcessingErr, ActorRef, SupervisionEvent};
 use tokio::task::AbortHandle;
 
@@ -38,16 +40,14 @@ impl Supervisor {
         &self,
         task: impl Future<Output = Result<(), Error>> + Send + 'static,
     ) -> AbortHandle {
-        let task = tokio::spawn(task);
-        let (abort, shared) = (task.abort_handle(), self.shared.clone());
-        tokio::spawn(async move {
-            match task.await {
-                Ok(Err(error)) => shared.fail(error),
-                Err(error) if error.is_panic() => shared.fail(Error::internal(error)),
-                _ => {}
+        let shared = self.shared.clone();
+        let watched = AssertUnwindSafe(task).catch_unwind().map(move |outcome| {
+            if let Err(error) = outcome.unwrap_or_else(|_| Err(Error::internal("a task panicked")))
+            {
+                shared.fail(error);
             }
         });
-        abort
+        tokio::spawn(watched).abort_handle()
     }
 }
 

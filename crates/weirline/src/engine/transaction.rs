@@ -10,10 +10,10 @@ use weirline_core::{Checkpoint, PartitionId};
 use super::assignment::Assignment;
 use super::shared::Shared;
 use super::stage::{self, Staged};
-use crate::kafka::context::Throttle;
 use crate::kafka::offsets::{self, Commit};
 use crate::kafka::transactions::{Failed, Transactor};
 use crate::kafka::{Consumer, TopicPartition};
+use crate::time::Throttle;
 
 pub(crate) struct Transactions {
     shared: Arc<Shared>,
@@ -70,7 +70,7 @@ impl Transactions {
             .transact(&Vec::from_iter(staged.iter().map(|it| &it.output)), fenced_commit);
         let source = |it: &Staged| &covered[&it.owner].0.source;
         match &outcome {
-            Ok(()) => staged.iter().for_each(|it| shared.settings.refusals.forget(source(it), it)),
+            Ok(()) => shared.settings.refusals.forget(staged.iter().map(|it| (source(it), it))),
             Err(Failed { error, refusal, unfit }) => {
                 for (place, why) in unfit {
                     shared.settings.refusals.note(
@@ -85,7 +85,7 @@ impl Transactions {
                         "a transaction failed, so the work since the last commit is done again: {why}"
                     );
                 }
-                covered.values().for_each(|(assignment, _)| shared.void(assignment));
+                shared.void(covered.values().map(|(assignment, _)| &assignment.source));
             }
         }
         stage::free(&shared.held, staged);

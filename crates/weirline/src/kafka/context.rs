@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rdkafka::client::Client;
@@ -17,25 +16,11 @@ use crate::Error;
 use crate::oauth::Tokens;
 use crate::settings::Settings;
 use crate::telemetry::Telemetry;
+use crate::time::Throttle;
 
 /// The role of the client that the poll loop serves.
 pub(crate) const CONSUMER: &str = "consumer";
 const STATISTICS_MS: &str = "5000";
-
-/// Lets one log line through every so often, so that an outage does not flood the log.
-#[derive(Default)]
-pub(crate) struct Throttle(Mutex<Option<Instant>>);
-
-impl Throttle {
-    pub(crate) fn lets_through(&self) -> bool {
-        let mut last = self.0.lock();
-        let due = last.is_none_or(|at| at.elapsed() >= Duration::from_secs(10));
-        if due {
-            *last = Some(Instant::now());
-        }
-        due
-    }
-}
 
 /// A change that the group asks for. The client waits until it is carried out.
 #[derive(Debug)]

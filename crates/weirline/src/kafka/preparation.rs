@@ -6,13 +6,13 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 use weirline_core::{Checkpoint, FailureKind, Lineage};
 
-use super::context::Throttle;
 use super::inspection::Inspector;
 use super::needs::Purpose;
 use super::offsets::{self, Commit, NO_EPOCH};
 use super::{TopicPartition, log_id};
 use crate::engine::guests::PrivateTopics;
 use crate::settings::Settings;
+use crate::time::Throttle;
 use crate::{Client, Error, Failure, LedgerPosition, PartitionStart, Position, ResumeFrom, Start};
 
 /// Blocks, and says where the run starts.

@@ -71,7 +71,27 @@ pub(crate) struct Producer {
 
 impl Producer {
     pub(crate) fn new(settings: &Settings, role: &'static str) -> Result<Self, Error> {
-        let client = Context::connect(settings, properties::producer(settings), Some(role))?;
+        Self::connect(settings, properties::producer(settings), role)
+    }
+
+    /// A held record has to be copied whole, and may have fitted its source only when compressed.
+    pub(crate) fn for_private_topics(
+        settings: &Settings,
+        role: &'static str,
+    ) -> Result<Self, Error> {
+        let mut config = properties::producer(settings);
+        if settings.holds_keys() {
+            config.remove("compression.codec").set("compression.type", "zstd");
+        }
+        Self::connect(settings, config, role)
+    }
+
+    fn connect(
+        settings: &Settings,
+        config: rdkafka::ClientConfig,
+        role: &'static str,
+    ) -> Result<Self, Error> {
+        let client = Context::connect(settings, config, Some(role))?;
         Ok(Self {
             client,
             telemetry: settings.telemetry.clone(),

@@ -8,6 +8,7 @@ use rdkafka::consumer::Consumer as _;
 
 use super::{Consumer, TopicPartition, offsets, raw};
 use crate::settings::Settings;
+use crate::time::now_ms;
 
 /// Rates are taken over this long.
 const TREND: Duration = Duration::from_secs(10);
@@ -73,7 +74,7 @@ impl Survey {
         names.into_iter().zip(found).collect()
     }
 
-    fn has_leader(&self, name: &TopicPartition) -> bool {
+    pub(crate) fn has_leader(&self, name: &TopicPartition) -> bool {
         self.copies.get(name).is_none_or(|copies| copies.has_leader)
     }
 }
@@ -93,10 +94,6 @@ pub(crate) struct Watch {
     trends: BTreeMap<TopicPartition, Trend>,
     counted_at: Option<Instant>,
     coordinator: i32,
-}
-
-pub(crate) fn now_ms() -> i64 {
-    jiff::Timestamp::now().as_millisecond()
 }
 
 /// Every request blocks. What the brokers do not answer stays as it was.

@@ -13,7 +13,8 @@ use rdkafka::statistics::Window;
 use super::{PartitionStatus, Status};
 use crate::engine::shared::Shared;
 use crate::kafka::context::CONSUMER;
-use crate::kafka::watch::{Copies, now_ms};
+use crate::kafka::watch::Copies;
+use crate::time::now_ms;
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -256,7 +257,7 @@ fn consumer(page: &mut Page<'_>, shared: &Shared) {
     );
     page.one(
         "consumer_pauses_total",
-        "Times that a partition was paused for want of room, or by an operator.",
+        "Times that a partition was paused for want of room, for standing still, or by an operator.",
         count(&telemetry.pauses),
     );
     page.one(

@@ -13,8 +13,9 @@ pub use self::diagnosis::{Culprit, Finding};
 pub(crate) use self::metrics::exposition;
 pub use self::outside::GroupWatch;
 use crate::kafka::TopicPartition;
-use crate::kafka::watch::{self, Survey};
+use crate::kafka::watch::Survey;
 use crate::settings::Settings;
+use crate::time::now_ms;
 
 /// What a partition is doing. An engine is in the most troubled state of any of its partitions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
@@ -224,7 +225,7 @@ pub struct Flow {
 }
 
 fn since(milliseconds: i64) -> f64 {
-    (watch::now_ms() - milliseconds).max(0) as f64 / 1e3
+    (now_ms() - milliseconds).max(0) as f64 / 1e3
 }
 
 fn least(all: impl Iterator<Item = Option<f64>>) -> Option<f64> {

@@ -1,5 +1,6 @@
 //! The status of a group as the brokers show it, with no engine running.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rdkafka::Offset;
@@ -12,6 +13,7 @@ use crate::kafka::{REQUEST_TIMEOUT, TopicPartition, offsets};
 use crate::{Client, Error};
 
 const INTERVAL: Duration = Duration::from_secs(1);
+const TRIES: usize = 5;
 /// Longer than Java's consumers go between commits.
 const STILL_FOR: Duration = Duration::from_secs(6);
 
@@ -20,12 +22,14 @@ pub struct GroupWatch<'a> {
     client: &'a Client,
     watch: Watch,
     looks: usize,
+    /// As the brokers last gave them.
+    ends: BTreeMap<TopicPartition, i64>,
 }
 
 impl Client {
     /// Follows the group by its commits alone, whatever client its members are.
     pub fn watch(&self) -> GroupWatch<'_> {
-        GroupWatch { client: self, watch: Watch::default(), looks: 0 }
+        GroupWatch { client: self, watch: Watch::default(), looks: 0, ends: BTreeMap::new() }
     }
 }
 
@@ -68,7 +72,14 @@ impl GroupWatch<'_> {
                 false => inspector.unreachable(&error),
             }
         })?;
-        let ends = watch.survey.bounds(consumer, names.clone(), Offset::End);
+        let ends = &mut self.ends;
+        let is_known = (0..TRIES).any(|_| {
+            ends.extend(watch.survey.bounds(consumer, names.clone(), Offset::End));
+            names.iter().all(|name| ends.contains_key(name) || !watch.survey.has_leader(name))
+        });
+        if !is_known {
+            return Err(Error::Kafka("the brokers do not say where the partitions end".into()));
+        }
         let uncommitted = names.iter().zip(&commits).filter(|(_, commit)| commit.is_none());
         let firsts = watch.survey.bounds(
             consumer,

@@ -1,19 +1,20 @@
 //! Lands records in a table of an SQLite file.
 
+mod ledger;
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rusqlite::types::{Assign, Null};
-use rusqlite::{
-    CachedStatement, Connection, ErrorCode, OpenFlags, ToSql, Transaction, TransactionBehavior,
-    params_from_iter,
-};
-use weirline::{Builder, Error, Failure, LedgerPosition, Record};
+use rusqlite::{Connection, ErrorCode, OpenFlags, ToSql, TransactionBehavior, params_from_iter};
+use weirline::{Builder, Error, Failure, Record};
 
+pub use self::ledger::SqliteLedger;
+use self::ledger::{claim, record};
 use crate::sql::books::Books;
 use crate::sql::cell::{Cell, Type};
-use crate::sql::ledger::{self, Claim, Entry, Parameter};
+use crate::sql::ledger::CREATE;
 use crate::sql::table::{Change, Column, Table};
 use crate::sql::{Delivery, SqlOptions, quoted};
 
@@ -32,36 +33,6 @@ struct Open {
     connection: Option<Connection>,
     /// With the schema version that it was read at.
     table: Option<(i64, Table)>,
-}
-
-/// Lets your own blocking handler apply each record once, in its own SQLite transaction.
-#[derive(Clone, Copy, Debug)]
-pub struct SqliteLedger;
-
-impl SqliteLedger {
-    /// Tells `engine` of the ledger in this file, and creates its tables at the start if need be.
-    pub fn attach(engine: Builder, path: impl Into<PathBuf>) -> Builder {
-        let path = path.into();
-        engine.ledger(move |group| {
-            positions(&connect(&path)?, group).map_err(|error| classify(&error, true))
-        })
-    }
-
-    /// Gives those of one call's records that have not been applied, and notes them as applied
-    /// when `transaction` commits. Begin it as immediate.
-    pub fn claim(
-        transaction: &Transaction<'_>,
-        records: &[Record],
-    ) -> Result<Vec<Record>, Failure> {
-        let entry = claim(transaction, records)?;
-        let new = ledger::only_new(records, &entry.is_new);
-        record(transaction, entry).map(|()| new)
-    }
-
-    /// Rejects the record for a broken constraint, and makes it wait for anything else.
-    pub fn classify(error: rusqlite::Error) -> Failure {
-        classify(&error, true)
-    }
 }
 
 fn broken(error: rusqlite::Error) -> Failure {
@@ -94,50 +65,6 @@ fn connect(path: &Path) -> Result<Connection, Failure> {
     Ok(connection)
 }
 
-fn positions(connection: &Connection, group: &str) -> rusqlite::Result<Vec<LedgerPosition>> {
-    connection.execute_batch(ledger::CREATE)?;
-    let position = |row: &rusqlite::Row<'_>| {
-        Ok(ledger::position(
-            row.get(0)?,
-            [row.get(1)?, row.get(2)?, row.get(3)?, row.get(4)?, row.get(5)?],
-        ))
-    };
-    connection.prepare(ledger::READ_GROUP)?.query_map([group], position)?.collect()
-}
-
-/// SQLite numbers `$1` by where it first stands, and `?1` by its digit.
-fn prepare<'a>(connection: &'a Connection, sql: &str) -> rusqlite::Result<CachedStatement<'a>> {
-    connection.prepare_cached(&sql.replace('$', "?"))
-}
-
-fn claim<'a>(connection: &Connection, records: &'a [Record]) -> Result<Entry<'a>, Failure> {
-    let claim = Claim::new(records)?;
-    let read = || {
-        if prepare(connection, ledger::OPEN).is_err() {
-            connection.execute_batch(ledger::CREATE)?;
-        }
-        prepare(connection, ledger::OPEN)?.execute(params_from_iter(claim.key()))?;
-        let row =
-            prepare(connection, ledger::READ)?.query_row(params_from_iter(claim.key()), |row| {
-                Ok(([row.get(0)?, row.get(1)?, row.get(2)?, row.get(3)?, row.get(4)?], row.get(5)?))
-            })?;
-        let Some((sql, parameters)) = claim.unapplied_query() else { return Ok((row, Vec::new())) };
-        let mut query = prepare(connection, &sql)?;
-        let stored =
-            query.query_map(params_from_iter(parameters), |row| Ok(row.get(0)?..row.get(1)?));
-        Ok((row, stored?.collect::<Result<_, _>>()?))
-    };
-    let (row, stored) = read().map_err(broken)?;
-    claim.open(row, stored)
-}
-
-fn record(connection: &Connection, entry: Entry<'_>) -> Result<(), Failure> {
-    let execute = |(sql, parameters): ledger::Statement| {
-        prepare(connection, &sql)?.execute(params_from_iter(parameters)).map(drop)
-    };
-    entry.statements().into_iter().try_for_each(execute).map_err(broken)
-}
-
 impl SqliteSink {
     /// A sink into a file and a table that exist.
     pub fn new(path: impl Into<PathBuf>, options: SqlOptions) -> Self {
@@ -151,7 +78,7 @@ impl SqliteSink {
 
     /// The tables that the sink creates, as SQL.
     pub fn setup_sql(&self) -> &'static str {
-        if self.options.delivery == Delivery::ExactlyOnce { ledger::CREATE } else { "" }
+        if self.options.delivery == Delivery::ExactlyOnce { CREATE } else { "" }
     }
 
     /// Checks the file, the table and its columns, and changes nothing.
@@ -182,19 +109,30 @@ impl SqliteSink {
         })
     }
 
+    /// Gives `engine` the settings that suit this sink, which later ones override.
+    pub fn suit(&self, engine: Builder) -> Builder {
+        engine.batch_max_records(SqlOptions::BATCH_RECORDS)
+    }
+
     /// Runs `engine` into this sink, one batch at a time.
-    pub async fn run(self, mut engine: Builder) -> Result<(), Error> {
-        self.options.permits(&engine)?;
-        if self.options.delivery == Delivery::ExactlyOnce {
-            engine = SqliteLedger::attach(engine, &self.path);
-        }
+    pub async fn run(self, engine: Builder) -> Result<(), Error> {
+        let engine = self.prepare(engine)?;
         let handle = engine.handle();
         let write = move |records: Vec<Record>| {
             self.write(&records)
                 .map(|written| handle.count_skipped(records.len().saturating_sub(written) as u64))
         };
+        engine.run_blocking_batch(write).await
+    }
+
+    /// Sets `engine` up for a blocking batch handler of your own that calls [`write`](Self::write).
+    pub fn prepare(&self, mut engine: Builder) -> Result<Builder, Error> {
+        self.options.permits(&engine)?;
+        if self.options.delivery == Delivery::ExactlyOnce {
+            engine = SqliteLedger::attach(engine, &self.path);
+        }
         // A call waits for nothing but the disk, and for another writer a bounded time.
-        engine.concurrency(1).timeout(Duration::MAX).run_blocking_batch(write).await
+        Ok(engine.concurrency(1).timeout(Duration::MAX))
     }
 
     fn describe(&self, connection: &Connection, earlier: Option<&Table>) -> Result<Table, Failure> {
@@ -224,7 +162,7 @@ impl SqliteSink {
     }
 
     /// Gives how many records changed the table.
-    fn write(&self, records: &[Record]) -> Result<usize, Failure> {
+    pub fn write(&self, records: &[Record]) -> Result<usize, Failure> {
         let Open { connection: kept, table } = &mut *self.open.lock();
         let mut connection = match kept.take() {
             Some(connection) => connection,
@@ -283,10 +221,9 @@ fn apply(
     table: &Table,
     changes: &[Change<'_>],
 ) -> rusqlite::Result<Vec<bool>> {
-    let is_given = |cell: &&Cell<'_>| !matches!(cell, Cell::Default);
     let has_same_statement = |a: &Change<'_>, b: &Change<'_>| match (a, b) {
         (Change::Write(a), Change::Write(b)) => {
-            a.iter().zip(b).all(|(a, b)| is_given(&a) == is_given(&b))
+            a.iter().zip(b).all(|(a, b)| a.is_given() == b.is_given())
         }
         (a, b) => matches!((a, b), (Change::Delete(_), Change::Delete(_))),
     };
@@ -300,15 +237,20 @@ fn apply(
                         .columns
                         .iter()
                         .zip(cells)
-                        .filter(|(_, cell)| is_given(cell))
+                        .filter(|(_, cell)| cell.is_given())
                         .map(|(column, _)| column)
                 };
-                table.insert(given(), &format!("({})", vec!["?"; given().count()].join(", ")))
+                table.insert(
+                    given(),
+                    &format!("({})", vec!["?"; given().count()].join(", ")),
+                    cells,
+                )
             }
         };
         let mut statement = connection.prepare_cached(&sql)?;
         for change @ (Change::Write(cells) | Change::Delete(cells)) in run {
-            let changed = statement.execute(params_from_iter(cells.iter().filter(is_given)))?;
+            let changed =
+                statement.execute(params_from_iter(cells.iter().filter(|it| it.is_given())))?;
             taken.push(changed > 0 || matches!(change, Change::Delete(_)));
         }
     }
@@ -351,15 +293,6 @@ impl ToSql for Cell<'_> {
             Self::Default | Self::Numeric(_) | Self::Local(_) | Self::Array(_) => {
                 unreachable!("no SQLite column gives one")
             }
-        }
-    }
-}
-
-impl ToSql for Parameter {
-    fn to_sql(&self, to: Assign<'_>) -> rusqlite::Result<()> {
-        match self {
-            Self::Number(number) => number.to_sql(to),
-            Self::Text(text) => text.to_sql(to),
         }
     }
 }

@@ -1,0 +1,5 @@
+//! The `weirline-loadtest` binary.
+
+fn main() -> std::process::ExitCode {
+    weirline_loadtest::main()
+}

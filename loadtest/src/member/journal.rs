@@ -1,0 +1,69 @@
+//! What a member tells of itself.
+
+use std::io::Read;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::clock::{self, Nanos};
+use crate::history::Times;
+
+/// One call of the sink.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Call {
+    pub(crate) began: Nanos,
+    pub(crate) ended: Nanos,
+    pub(crate) is_applied: bool,
+    pub(crate) partition: u32,
+    pub(crate) offsets: SmallVec<[u32; 4]>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, Serialize)]
+pub(crate) struct Pulse {
+    pub(crate) partitions: usize,
+    pub(crate) rebalances: u64,
+    /// Since its first call.
+    pub(crate) cpu: Nanos,
+    pub(crate) peak_bytes: Option<usize>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub(super) enum Entry {
+    Call(Call),
+    Pulse(Pulse),
+    /// How long the rules took to reject a record.
+    Rejection(Nanos),
+    /// What holds a partition back.
+    Error(String),
+}
+
+/// What all members of a group have told.
+#[derive(Default)]
+pub(crate) struct Journal {
+    pub(crate) calls: Vec<Call>,
+    pub(crate) applied: u64,
+    pub(crate) rebalances: Vec<Nanos>,
+    pub(crate) rejections: Times,
+    pub(crate) last_error: Option<String>,
+}
+
+/// An entry that a kill cut short ends it too.
+pub(super) fn read(mut entries: impl Read, journal: &Mutex<Journal>, latest: &Mutex<Pulse>) {
+    let mut text = [0; 4096];
+    while let Ok((entry, _)) = postcard::from_io((&mut entries, &mut text)) {
+        let mut journal = journal.lock();
+        match entry {
+            Entry::Call(call) => {
+                journal.applied += if call.is_applied { call.offsets.len() as u64 } else { 0 };
+                journal.calls.push(call);
+            }
+            Entry::Pulse(pulse) => {
+                let before = std::mem::replace(&mut *latest.lock(), pulse).rebalances;
+                journal.rebalances.extend((before..pulse.rebalances).map(|_| clock::now()));
+            }
+            Entry::Rejection(time) => journal.rejections.add(time),
+            Entry::Error(why) => journal.last_error = Some(why),
+        }
+    }
+}
