@@ -1,5 +1,7 @@
 //! Side-by-side benchmarks. `docs/performance.md` has the method and the results.
 
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+
 mod chart;
 pub mod compare;
 mod contestants;
@@ -15,8 +17,10 @@ mod sql;
 mod targets;
 
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+// One of the binaries needs it.
+use mimalloc as _;
 use weirline_testkit::{Process, unique, wait_until};
 
 /// Starts `weirline run`. Its config lasts for as long as the file is kept.
@@ -39,7 +43,8 @@ fn start_binary(
     Ok((Process::start(&mut command), config))
 }
 
-/// Runs the binary to the topic's end, and gives the seconds from its assignment to its exit.
+/// Runs the binary to the topic's end, and gives the seconds from its first output to its last, or
+/// if it has none, from its assignment to its exit.
 fn time_binary(brokers: &str, topic: &str, settings: &str) -> anyhow::Result<f64> {
     let (binary, group) = (compare::program("weirline"), unique("bench"));
     let (mut run, _config) =
@@ -47,7 +52,12 @@ fn time_binary(brokers: &str, topic: &str, settings: &str) -> anyhow::Result<f64
     wait_until("its partitions", || {
         run.exit_status().is_some() || run.stderr().contains("assigned")
     });
-    let started = Instant::now();
+    let (started, mut size, mut grew_at) = (Instant::now(), 0, Vec::new());
+    while run.exit_status().is_none() {
+        grew_at.extend((std::mem::replace(&mut size, run.stdout_size()) < size).then(Instant::now));
+        std::thread::sleep(Duration::from_millis(5));
+    }
     anyhow::ensure!(run.wait() == Some(0), "{}", run.stderr());
-    Ok(started.elapsed().as_secs_f64())
+    let output = grew_at.first().zip(grew_at.last()).map(|(first, last)| *last - *first);
+    Ok(output.unwrap_or(started.elapsed()).as_secs_f64())
 }

@@ -1,5 +1,7 @@
 //! The commands of the `weirline-loadtest` binary. `docs/tuning.md` is its manual.
 
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+
 mod clock;
 mod compare;
 mod drill;
@@ -19,7 +21,7 @@ type Result<T = ()> = std::result::Result<T, Exit>;
 
 /// Which settings do you need, and will they hold? This drives the real engine to find out.
 #[derive(Parser)]
-#[command(name = "weirline-loadtest", version, after_help = CODES)]
+#[command(name = "weirline-loadtest", version, after_help = CODES, args_override_self = true)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,

@@ -193,3 +193,30 @@ fn a_tombstone_an_empty_value_and_json_null_are_three_things() {
         );
     }
 }
+
+#[test]
+fn a_record_that_makes_a_screen_panic_wherever_it_is_read_fails_alone() {
+    struct Brittle;
+    impl weirline::Screen for Brittle {
+        fn screen(
+            &self,
+            record: &mut weirline::Record,
+        ) -> Result<weirline::Screening, weirline::Failure> {
+            self.partner(record);
+            Ok(weirline::Screening::Pass)
+        }
+
+        fn partner(&self, record: &weirline::Record) -> Option<String> {
+            assert!(!is(record, "bad"));
+            None
+        }
+    }
+    let rig = Rig::new(1);
+    let nested = "x-source-".repeat(7000) + "x-attempts";
+    rig.send(&[
+        Message::new(0, "key", "bad").with_header(&nested, None),
+        Message::new(0, "key", "good"),
+    ]);
+    let _running = rig.start(rig.engine().screen(Brittle), reject_bad);
+    assert_eq!(rig.finish().len(), 1);
+}

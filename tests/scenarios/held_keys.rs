@@ -156,3 +156,19 @@ fn a_busy_key_is_released_through_hand_overs_and_a_repeated_replay_does_not_undo
     assert!(verdict.is_perfect() && held_keys(&status) == 0, "{verdict}");
     assert_eq!(*passed.lock(), Vec::from_iter(0..rig.kafka.ends(&rig.topic)[0]));
 }
+
+#[test]
+fn a_follower_that_fitted_its_topic_only_when_compressed_is_held_and_released() {
+    let rig = Rig::new(1);
+    let large = Message::new(0, "key", "x".repeat(3 << 20));
+    Kafka::produce(
+        &rig.kafka.producer(&[("compression.type", "gzip")]),
+        &rig.topic,
+        &[Message::new(0, "key", "bad"), large],
+    );
+    let engine = rig.engine().dead_letter_policy(DeadLetterPolicy::HoldKey);
+    let (client, running) = (engine.client(), rig.start(engine, reject_bad));
+    rig.wait_until_drained();
+    client.discard(&[Record::builder().topic(&rig.topic).key("key").build()]).unwrap();
+    running.until("the release", |status| status.applied == 1 && held_keys(status) == 0);
+}

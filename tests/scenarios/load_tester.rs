@@ -13,7 +13,7 @@ use crate::sql_rig::{Database, SERVER};
 
 const SMALL: &str = "--partitions 4 --duration 1s";
 
-fn start(folder: &Path, arguments: &str) -> Process {
+pub(crate) fn start(folder: &Path, arguments: &str) -> Process {
     let mut command = Command::new(env!("CARGO_BIN_EXE_weirline-loadtest-under-test"));
     Process::start(command.args(arguments.split_whitespace()).current_dir(folder))
 }

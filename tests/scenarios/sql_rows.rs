@@ -147,6 +147,8 @@ fn sqlite_stores_each_value_exactly_or_rejects_it() {
         ("NUMERIC", "1e400", None),
         ("DECIMAL(18,2)", r#""0.10""#, Some("0.1")),
         ("NUMERIC", r#""unknown""#, None),
+        ("STRING", r#""01234""#, None),
+        ("STRING", r#""1234""#, Some("1234")),
         ("REAL", "9007199254740993", None),
         ("INTEGER", "1e2", Some("100")),
         ("INTEGER", r#""unknown""#, None),
@@ -285,4 +287,45 @@ fn batches_of_10000_wide_rows_that_touch_the_same_rows_at_once_all_land() {
             );
         },
     );
+}
+
+#[test]
+fn a_time_is_a_version_whatever_its_fraction_and_a_framed_key_deletes_its_row() {
+    for kind in ["timestamptz", "text"] {
+        let table = format!("CREATE TABLE t (id text PRIMARY KEY, at {kind}, n bigint)");
+        Database::each(1, &table, |rig, database| {
+            let row = |(id, second, n)| {
+                Message::new(
+                    0,
+                    id,
+                    format!(r#"{{"id":"{id}","at":"2026-04-03T09:30:{second}Z","n":{n}}}"#),
+                )
+            };
+            let rows = [
+                ("a", "00", 1),
+                ("a", "00.5", 2),
+                ("b", "00.123", 2),
+                ("b", "00.12", 1),
+                ("c", "00", 1),
+            ];
+            rig.send_unchecked(&rows.map(row));
+            rig.send_unchecked(&[Message {
+                value: None,
+                ..Message::new(0, b"\0\0\0\0\x07{\"id\":\"c\"}", "")
+            }]);
+            database.catch_up(rig, "mode = 'upsert'\nversion = 'at'");
+            assert_eq!(database.sql("SELECT id, n FROM t ORDER BY id"), "a|2\nb|2", "{kind}");
+        });
+    }
+}
+
+#[test]
+fn an_upsert_replaces_a_serial_column_only_if_the_record_gives_it() {
+    let (rig, database) =
+        (Rig::new(1), Database::postgres("CREATE TABLE t (id text PRIMARY KEY, n serial)"));
+    let rows =
+        [r#"{"id":"a","n":5}"#, r#"{"id":"b","n":7}"#, r#"{"id":"a","n":6}"#, r#"{"id":"b"}"#];
+    rig.send_unchecked(&rows.map(|row| Message::new(0, "key", row)));
+    database.catch_up(&rig, "mode = 'upsert'");
+    assert_eq!(database.sql("SELECT * FROM t ORDER BY id"), "a|6\nb|7");
 }

@@ -17,6 +17,7 @@ use crate::compare::execute;
 use crate::{policies, time_binary};
 
 const DISTANCE: Duration = Duration::from_millis(20);
+const DEAD_LETTER_HEADERS: usize = 13;
 const LEAST_SHARE: f64 = 0.5;
 
 /// A filled topic, which is deleted when it is dropped.
@@ -50,7 +51,15 @@ impl Topic {
         let [ours, sink] = match way {
             Way::Library(subject) => [self.pass(subject)?, client],
             Way::Distant => [self.pass("weirline")?, client],
-            Way::Rejecting => [self.pass("weirline --reject-one-in 5")?, 5.0 * self.producer_rate],
+            Way::Rejecting => {
+                let letters = Data {
+                    records: self.data.records / 5,
+                    headers: DEAD_LETTER_HEADERS,
+                    ..self.data
+                };
+                let bare = Self::filled(&self.kafka, letters)?.producer_rate;
+                [self.pass("weirline --reject-one-in 5")?, 5.0 * bare]
+            }
             Way::Binary(settings) => {
                 let sink =
                     if settings.starts_with("sink") { "" } else { "sink.stdout.body = 'value'\n" };

@@ -12,6 +12,8 @@
 //! # Ok(()) }
 //! ```
 
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+
 mod control;
 mod port;
 

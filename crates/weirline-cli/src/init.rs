@@ -5,14 +5,14 @@ use std::path::Path;
 
 use weirline::{Grant, OwnTopic, Resource};
 
-use crate::config::Config;
+use crate::config::{Config, REFERENCE};
 use crate::exit::Exit;
 
 const STARTER: &str = include_str!("starter.toml");
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Print what a locked-down site must create for an existing config, and write nothing
+    /// Print the reference, or what a locked-down site must create for a config, and write nothing
     #[arg(long, value_name = "WHAT")]
     print: Option<Print>,
     /// The brokers to write into it
@@ -34,6 +34,8 @@ enum Print {
     Topics,
     /// Commands that grant its ACLs
     Acls,
+    /// Every setting, with its default
+    Reference,
 }
 
 const TOOL_OPTIONS: &str = r#"--bootstrap-server "$BROKERS" ${CONFIG:+--command-config "$CONFIG"}"#;
@@ -90,15 +92,16 @@ fn acls(config: &Config) -> String {
 
 pub(crate) fn write(path: &Path, options: &Options) -> Result<(), Exit> {
     if let Some(what) = options.print {
-        let config = Config::load(path)?;
         let text = match what {
+            Print::Reference => REFERENCE.into(),
             Print::Sql => {
+                let config = Config::load(path)?;
                 let parts = [config.sink.setup_sql(), config.recovery.store.setup_sql()];
                 let sql = parts.into_iter().flatten().reduce(|sink, store| sink + &store);
                 sql.ok_or_else(|| Exit::usage("the config has no SQL sink"))?
             }
-            Print::Topics => topics(&config)?,
-            Print::Acls => acls(&config),
+            Print::Topics => topics(&Config::load(path)?)?,
+            Print::Acls => acls(&Config::load(path)?),
         };
         return Ok(std::io::stdout().write_all(text.as_bytes())?);
     }

@@ -2,6 +2,8 @@
 //!
 //! What else is public here is shared with the load tester, and may change in any release.
 
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+
 mod audit;
 mod check;
 mod config;

@@ -24,7 +24,8 @@ impl Sink {
             Self::Postgres(sink) => sink.suit(engine),
             Self::Sqlite(sink) => sink.suit(engine),
             Self::Kafka(sink) => sink.suit(engine),
-            Self::Http(_) | Self::Stdout(_) => engine,
+            Self::Stdout(sink) => sink.suit(engine),
+            Self::Http(_) => engine,
         }
     }
 

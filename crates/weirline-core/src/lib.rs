@@ -7,6 +7,8 @@
 //! - [`Intake`] decides which partitions may be read, paused or resumed under the memory budget.
 //! - [`Checkpoint`] is a commit, and the format of its metadata.
 
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+
 mod breaker;
 mod checkpoint;
 mod evidence;

@@ -76,6 +76,8 @@ pub struct Policy {
     pub concurrency: usize,
     /// Whether that is only a ceiling, under which the sink's own limit is looked for.
     pub tunes_concurrency: bool,
+    /// Calls in flight for one partition.
+    pub partition_concurrency: usize,
     /// Records a second that the whole group may give the handler.
     pub rate_limit: Option<f64>,
     /// The longest a call may take.
@@ -100,6 +102,7 @@ impl Default for Policy {
             ordering: Ordering::default(),
             concurrency: 64,
             tunes_concurrency: false,
+            partition_concurrency: usize::MAX,
             rate_limit: None,
             timeout: Duration::from_secs(30),
             batch_records: 500,

@@ -21,6 +21,8 @@
 //!
 //! Except for [`Recovery::run`] and [`Console::serve`], every method blocks.
 
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+
 mod actions;
 mod audit;
 mod console;
@@ -155,7 +157,10 @@ impl Recovery {
 
 impl std::fmt::Debug for Recovery {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Recovery").field("group", &self.group()).finish_non_exhaustive()
+        f.debug_struct("Recovery")
+            .field("group", &self.group())
+            .field("max_replays", &self.max_replays)
+            .finish_non_exhaustive()
     }
 }
 

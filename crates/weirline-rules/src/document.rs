@@ -132,6 +132,19 @@ impl<'a> Document<'a> {
         self.find(self.index.root.0, path).map(|span| self.value_at(span))
     }
 
+    /// As [`get`](Self::get), and quicker for many fields in about their own order. `place` starts
+    /// at 0, and keeps where the next is looked for first.
+    #[inline]
+    pub fn get_in_turn(&self, path: &str, place: &mut usize) -> Option<Value<'a>> {
+        let (members, wanted) = (&self.index.members[..], (tag_of(path), self.index.root.0));
+        let is_it = |it: &Member| (it.tag, it.object) == wanted && is_named(self.text, it, path);
+        let Some(ahead) = members.iter().skip(*place).position(is_it) else {
+            return self.get(path);
+        };
+        *place += ahead + 1;
+        Some(self.value_at(members[*place - 1].value))
+    }
+
     /// As [`get`](Self::get), but a field that is missing or null is a rejection.
     #[inline]
     pub fn require(&self, path: &str) -> Result<Value<'a>, Failure> {
@@ -322,7 +335,8 @@ impl Scan<'_> {
         };
         let has_twins = (members.len() > FEW_NAMES || members.iter().enumerate().any(shares_tag))
             && {
-                let mut seen = foldhash::HashSet::default();
+                let mut seen =
+                    foldhash::HashSet::with_capacity_and_hasher(own().count(), Default::default());
                 !own().all(|member| seen.insert(name_of(self.text, member)))
             };
         if has_twins { Err(Stop::Twice) } else { Ok(()) }

@@ -101,7 +101,7 @@ impl Rules {
         engine.screen(self)
     }
 
-    /// Checks the fields, and gives the normalized text if that is wanted.
+    /// Checks the fields, and gives the normalized text if that is wanted and differs.
     fn check_fields(
         &self,
         fields: &[Field],
@@ -126,12 +126,13 @@ impl Rules {
                 changes.extend(
                     field
                         .canonical(value, &typed)
+                        .filter(|text| text != value.raw())
                         .map(|text| (value.start, value.raw().len(), text)),
                 );
             }
         }
         changes.sort_unstable();
-        Ok(self.normalizes.then(|| {
+        Ok((!changes.is_empty()).then(|| {
             let mut text = document.text().to_owned();
             changes
                 .iter()
@@ -186,6 +187,11 @@ impl Screen for Rules {
                 .unwrap_or(fields);
         }
         match self.check_fields(fields, &mut document)? {
+            // Normalized JSON has no frame.
+            None if self.normalizes && record.value() != Some(document.text().as_bytes()) => {
+                let text = document.text().to_owned();
+                record.set_value(text.as_bytes());
+            }
             None => record.attach(document.index.into_owned()),
             Some(text) => {
                 // The places have moved, and a canonical time needs no rule to be read.

@@ -181,18 +181,22 @@ pub fn read_moment(text: &str) -> Result<Moment, TimeError> {
     if !text.contains(':') && Decimal::parse(text.trim()).is_some() {
         return Err(NO_UNIT);
     }
-    read_iso(text).unwrap_or_else(|| {
-        if text.len() > LONGEST_TEXT { Err(UNREADABLE) } else { read_unusual(text.trim()) }
-    })
-}
-
-fn read_unusual(text: &str) -> Result<Moment, TimeError> {
-    let first_number = text.bytes().take_while(u8::is_ascii_digit).count();
-    if (1..=2).contains(&first_number) && text[first_number..].starts_with(['/', '.', '-']) {
+    let (trimmed, digits) = (text.trim(), leading_digits(text.trim()));
+    if (1..=2).contains(&digits) && trimmed[digits..].starts_with(['/', '.', '-']) {
         return Err(TimeError::Ambiguous(
             "the order of day and month needs a rule that gives its format",
         ));
     }
+    read_iso(text).unwrap_or_else(|| {
+        if text.len() > LONGEST_TEXT { Err(UNREADABLE) } else { read_unusual(trimmed) }
+    })
+}
+
+fn leading_digits(text: &str) -> usize {
+    text.bytes().take_while(u8::is_ascii_digit).count()
+}
+
+fn read_unusual(text: &str) -> Result<Moment, TimeError> {
     let (time, last_word) = text.rsplit_once(' ').unwrap_or((text, ""));
     let has_offset = last_word.starts_with(['+', '-']);
     if let Ok(mail) = jiff::fmt::rfc2822::parse(text) {
@@ -221,7 +225,7 @@ fn read_unusual(text: &str) -> Result<Moment, TimeError> {
         _ => text.to_owned(),
     };
     iso = iso.replace(" +", "+").replace(" -", "-");
-    if first_number == 4 && iso[4..].starts_with('/') {
+    if leading_digits(text) == 4 && iso[4..].starts_with('/') {
         iso = iso.replacen('/', "-", 2);
     }
     // Zeros past the nanosecond change nothing.
@@ -292,6 +296,7 @@ mod tests {
             "soon",
             "2026-02-30T00:00:00Z",
             "2016-12-31T23:59:60Z",
+            "20170101T052960+0530",
             "2026-04-03T09:30:00.1234567891Z",
             "2026-04-03T25:00:00Z",
         ] {

@@ -10,6 +10,8 @@
 //! # Ok(()) }
 //! ```
 
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+
 mod envelope;
 mod http;
 mod kafka;

@@ -3,6 +3,8 @@
 //!
 //! Helpers panic when something that a test needs is missing, with a message that says what.
 
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+
 mod checker;
 #[cfg(feature = "servers")]
 mod servers;

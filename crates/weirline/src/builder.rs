@@ -111,6 +111,12 @@ impl Builder {
         self
     }
 
+    /// The most calls in flight for one partition. By default there is no such limit.
+    pub fn partition_concurrency(mut self, calls: std::num::NonZeroUsize) -> Self {
+        self.settings.policy.partition_concurrency = calls.get();
+        self
+    }
+
     /// The most records a second that the whole group gives the handler, retries and replays
     /// included. Each member takes a share by the partitions that it owns. By default there is none.
     pub fn rate_limit(mut self, records_per_second: f64) -> Self {
@@ -422,12 +428,15 @@ impl Builder {
     }
 }
 
+// Client properties are left out, as they hold secrets.
 impl std::fmt::Debug for Builder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Settings { group, topics, .. } = &self.settings;
-        f.debug_struct("Builder")
-            .field("group", group)
-            .field("topics", topics)
-            .finish_non_exhaustive()
+        let mut shown = f.debug_struct("Builder");
+        macro_rules! show {
+            ($($name:ident)*) => { $(shown.field(stringify!($name), &self.settings.$name);)* };
+        }
+        show!(group topics start tombstones on_gap policy memory stall_after commit_interval);
+        show!(shutdown_timeout topic_delays dead_letter_topic payload transacts);
+        shown.finish_non_exhaustive()
     }
 }

@@ -138,11 +138,20 @@ pub(crate) fn decode_headers(mut rest: &[u8]) -> impl Iterator<Item = Header<'_>
 }
 
 pub(crate) fn encode_headers(headers: &[Header<'_>]) -> Vec<u8> {
-    let mut encoded = (headers.len() as i32).encode_var_vec();
-    for part in headers.iter().flat_map(|header| [Some(header.name), header.value]) {
-        encoded.extend(part.map_or(-1, |bytes| bytes.len() as i32).encode_var_vec());
-        encoded.extend(part.unwrap_or_default());
-    }
+    const LONGEST_LENGTH: usize = 5;
+    let parts = || headers.iter().flat_map(|header| [Some(header.name), header.value]);
+    let room = parts().map(|part| LONGEST_LENGTH + part.map_or(0, <[u8]>::len));
+    let mut encoded = Vec::with_capacity(LONGEST_LENGTH + room.sum::<usize>());
+    let mut put = |length: i32, bytes: &[u8]| {
+        let mut digits = [0; LONGEST_LENGTH];
+        let size = length.encode_var(&mut digits);
+        encoded.extend_from_slice(&digits[..size]);
+        encoded.extend_from_slice(bytes);
+    };
+    put(headers.len() as i32, &[]);
+    parts().for_each(|part| {
+        put(part.map_or(-1, |bytes| bytes.len() as i32), part.unwrap_or_default())
+    });
     encoded
 }
 

@@ -1,5 +1,6 @@
 //! What a dead letter holds. This is a stored format: see `docs/formats.md`.
 
+use std::borrow::Cow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use jiff::Timestamp;
@@ -113,28 +114,28 @@ impl Draft {
     }
 
     /// In the order of `OWN_HEADERS`.
-    fn own_values(
-        &self,
-        settings: &Settings,
+    fn own_values<'a>(
+        &'a self,
+        settings: &'a Settings,
         extent: Extent,
-    ) -> [Option<String>; OWN_HEADERS.len()] {
+    ) -> [Option<Cow<'a, str>>; OWN_HEADERS.len()] {
         let Casualty { record, class, message, outcome_unknown, .. } = &self.casualty;
         let replay_count = record.replay().map_or(0, Replay::round);
         [
-            Some(class.to_string()),
-            Some(message.to_string()),
+            Some((**class).into()),
+            Some((**message).into()),
             Some(record.topic().into()),
-            Some(record.partition().to_string()),
-            Some(record.offset().to_string()),
-            record.timestamp().map(|timestamp| timestamp.to_string()),
-            Some(format!("{:x}", self.topic_id)),
-            Some(settings.group.clone()),
-            settings.handler_version.clone(),
-            Some(format!("{:.3}", self.failed_at)),
-            Some(record.attempt().to_string()),
-            Some(replay_count.to_string()),
-            Some(format!("{}:{}:{replay_count}", settings.group, record.id())),
-            Some(FORMAT_VERSION.to_string()),
+            Some(record.partition().to_string().into()),
+            Some(record.offset().to_string().into()),
+            record.timestamp().map(|timestamp| timestamp.to_string().into()),
+            Some(format!("{:x}", self.topic_id).into()),
+            Some((&settings.group).into()),
+            settings.handler_version.as_ref().map(Cow::from),
+            Some(format!("{:.3}", self.failed_at).into()),
+            Some(record.attempt().to_string().into()),
+            Some(replay_count.to_string().into()),
+            Some(format!("{}:{}:{replay_count}", settings.group, record.id()).into()),
+            Some(FORMAT_VERSION.to_string().into()),
             (extent != Extent::Whole).then(|| "reference".into()),
             outcome_unknown.then(|| "unknown".into()),
         ]

@@ -27,6 +27,8 @@
 //! The engine installs no signal handler or log subscriber, and opens no port. It logs through
 //! [`tracing`], without keys or payloads.
 
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+
 mod builder;
 mod calls;
 mod chunk;
@@ -50,6 +52,9 @@ mod status;
 mod telemetry;
 mod tenure;
 mod time;
+
+// It is a dependency only to pin librdkafka's release.
+use rdkafka_sys as _;
 
 pub use builder::{Builder, Engine};
 pub use client::{Client, ReplayRequest};

@@ -10,7 +10,7 @@ use weirline::{Builder, Failure, Handle, Record, Screen, Screening, State};
 use weirline_cli::{Config, Exit, Sink};
 use weirline_rules::Rules;
 
-use super::journal::{Call, Entry, Pulse};
+use super::journal::{Call, Entry, Pulse, Rejection};
 use super::{Job, Order};
 use crate::Result;
 use crate::clock::{self, Nanos};
@@ -51,11 +51,12 @@ struct TimedRules(Rules, &'static Member);
 impl Screen for TimedRules {
     fn screen(&self, record: &mut Record) -> std::result::Result<Screening, Failure> {
         let began = record.header(BAD_HEADER).map(|_| clock::now());
-        self.0.screen(record).inspect_err(|_| {
-            began
-                .iter()
-                .for_each(|began| self.1.write(&Entry::Rejection(clock::now() - began), false));
-        })
+        let screened = self.0.screen(record);
+        if let (Some(began), Err(_)) = (began, &screened) {
+            let place = (record.partition() as usize, record.offset() as usize);
+            self.1.write(&Entry::Rejection(Rejection { place, began, ended: clock::now() }), false);
+        }
+        screened
     }
 
     fn partner(&self, record: &Record) -> Option<String> {
@@ -78,7 +79,9 @@ impl Member {
             (Sink::Http(sink), _) => sink.prepare(engine),
             (Sink::Postgres(sink), None) => sink.prepare(engine)?,
             (Sink::Sqlite(sink), None) => sink.prepare(engine)?,
-            (Sink::Sqlite(_) | Sink::Stdout(_), _) if self.job.is_drill => engine.concurrency(1),
+            (Sink::Sqlite(_) | Sink::Stdout(_), _) if self.job.is_drill => {
+                engine.partition_concurrency(std::num::NonZeroUsize::MIN)
+            }
             (Sink::Kafka(_), _) => engine.batch_max_records(1),
             _ => engine,
         })

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::clock::{self, Nanos};
-use crate::history::Times;
 
 /// One call of the sink.
 #[derive(Deserialize, Serialize)]
@@ -28,12 +27,20 @@ pub(crate) struct Pulse {
     pub(crate) peak_bytes: Option<usize>,
 }
 
+/// The rules' decision against a record.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Rejection {
+    /// Its partition and offset.
+    pub(crate) place: (usize, usize),
+    pub(crate) began: Nanos,
+    pub(crate) ended: Nanos,
+}
+
 #[derive(Deserialize, Serialize)]
 pub(super) enum Entry {
     Call(Call),
     Pulse(Pulse),
-    /// How long the rules took to reject a record.
-    Rejection(Nanos),
+    Rejection(Rejection),
     /// What holds a partition back.
     Error(String),
 }
@@ -44,7 +51,7 @@ pub(crate) struct Journal {
     pub(crate) calls: Vec<Call>,
     pub(crate) applied: u64,
     pub(crate) rebalances: Vec<Nanos>,
-    pub(crate) rejections: Times,
+    pub(crate) rejections: Vec<Rejection>,
     pub(crate) last_error: Option<String>,
 }
 
@@ -62,7 +69,7 @@ pub(super) fn read(mut entries: impl Read, journal: &Mutex<Journal>, latest: &Mu
                 let before = std::mem::replace(&mut *latest.lock(), pulse).rebalances;
                 journal.rebalances.extend((before..pulse.rebalances).map(|_| clock::now()));
             }
-            Entry::Rejection(time) => journal.rejections.add(time),
+            Entry::Rejection(rejection) => journal.rejections.push(rejection),
             Entry::Error(why) => journal.last_error = Some(why),
         }
     }

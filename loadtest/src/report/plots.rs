@@ -52,6 +52,12 @@ fn plain(number: &f64) -> String {
     if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').into() } else { text }
 }
 
+/// On a logarithmic axis, more labels than 1, 2 and 5 would run into each other.
+fn sparse(number: &f64) -> String {
+    let is_kept = format!("{number:.0e}").starts_with(['1', '2', '5']);
+    if is_kept { plain(number) } else { String::new() }
+}
+
 /// Rows of batch sizes and columns of concurrencies. `cell` gives a rate, and a line to go under it.
 pub(crate) fn heat_map(
     batches: &[u32],
@@ -63,8 +69,8 @@ pub(crate) fn heat_map(
         batches.iter().flat_map(|&batch| concurrencies.iter().map(move |&calls| (batch, calls)));
     let (least, most) = bounds(rates.map(|(batch, calls)| cell(batch, calls).0.max(1.0).ln()));
     let (left, top, height) = (110, 30, 64);
-    let width = (WIDTH as i32 - left) / concurrencies.len() as i32;
-    svg(top as u32 + (height as usize * batches.len()) as u32, |area| {
+    let width = (WIDTH as i32 - left - 2) / concurrencies.len() as i32;
+    svg(top as u32 + 2 + (height as usize * batches.len()) as u32, |area| {
         let centred = |size, colour| font(size, colour, HPos::Center, VPos::Center);
         for (calls, x) in concurrencies.iter().zip((left..).step_by(width as usize)) {
             let name = if width > 140 { "concurrency " } else { "× " };
@@ -83,10 +89,12 @@ pub(crate) fn heat_map(
                     [(x + 2, y + 2), (x + width - 2, y + height - 2)],
                     if heat > 0.68 { WHITE } else { INK },
                 );
-                area.draw(&Rectangle::new(corners, SERIES[0].mix(0.08 + 0.92 * heat).filled()))?;
                 if chosen == Some((*batch, *calls)) {
-                    area.draw(&Rectangle::new(corners, SERIES[1].stroke_width(4)))?;
+                    let frame = [(x - 2, y - 2), (x + width + 2, y + height + 2)];
+                    area.draw(&Rectangle::new(frame, SERIES[1].filled()))?;
+                    area.draw(&Rectangle::new(corners, WHITE.filled()))?;
                 }
+                area.draw(&Rectangle::new(corners, SERIES[0].mix(0.08 + 0.92 * heat).filled()))?;
                 area.draw_text(
                     &rounded(rate),
                     &centred(if width > 90 { 23 } else { 15 }, ink),
@@ -115,19 +123,20 @@ pub(crate) fn scatter(series: &[Series], times: &str) -> Block {
     };
     let (across, up) =
         (range(bounds(points().map(|it| it.0)), 2.5), range(bounds(points().map(|it| it.1)), 1.6));
-    svg(400, |area| draw(area, (across, up), ["records a second", times], series, &[]))
+    svg(400, |area| draw(area, (across, up), sparse, ["records a second", times], series, &[]))
 }
 
 pub(crate) fn lag(series: &[Series], marks: &[Mark]) -> Block {
     let points = || series.iter().flat_map(|series| &series.points);
     let (end, peak) = (bounds(points().map(|it| it.0)).1, bounds(points().map(|it| it.1)).1);
     let axes = (0.0..end.max(1.0), 0.0..peak.max(10.0) * 1.2);
-    svg(360, |area| draw(area, axes, ["seconds", "records waiting"], series, marks))
+    svg(360, |area| draw(area, axes, plain, ["seconds", "records waiting"], series, marks))
 }
 
 fn draw<A>(
     area: &DrawingArea<SVGBackend<'_>, Shift>,
     axes: (A, A),
+    label: fn(&f64) -> String,
     names: [&str; 2],
     all: &[Series],
     marks: &[Mark],
@@ -144,8 +153,8 @@ where
         .bold_line_style(GRID)
         .axis_style(GRID)
         .label_style(("sans-serif", 15).into_font().color(&SERIES[5]))
-        .x_label_formatter(&plain)
-        .y_label_formatter(&plain)
+        .x_label_formatter(&label)
+        .y_label_formatter(&label)
         .x_desc(names[0])
         .y_desc(names[1])
         .draw()?;
@@ -154,7 +163,9 @@ where
         chart
             .draw_series([Rectangle::new([(*from, 0.0), (*to, top)], FAULT.mix(0.08).filled())])?;
         chart.draw_series([PathElement::new([(*from, 0.0), (*from, top)], FAULT.mix(0.6))])?;
-        let label = Text::new(*name, (4, 4 + row), font(15, FAULT, HPos::Left, VPos::Top));
+        let is_at_the_edge = *from > chart.x_range().end * 0.88;
+        let (gap, across) = if is_at_the_edge { (-4, HPos::Right) } else { (4, HPos::Left) };
+        let label = Text::new(*name, (gap, 4 + row), font(15, FAULT, across, VPos::Top));
         chart.draw_series([EmptyElement::at((*from, top)) + label])?;
     }
     let mut legend_at = 90;

@@ -3,6 +3,7 @@
 mod report;
 mod serial;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -15,7 +16,7 @@ use weirline_testkit::{Answer, HttpServer};
 use self::serial::SerialGroup;
 use crate::clock::{self, Nanos, SECOND};
 use crate::history::{self, Check, Fate, History, Percentiles, Times};
-use crate::lab::{self, Feed, Lab, Load, MOST_LEAD, Payloads, Settings, Tap, Trial};
+use crate::lab::{self, Feed, Lab, Load, MOST_LEAD, Payloads, Settings, Sighting, Tap, Trial};
 use crate::{Result, duration};
 
 const RATE_OF_A_PARTITION: f64 = 25.0;
@@ -90,6 +91,8 @@ struct Figures {
     bare_client_ms: Percentiles,
     /// What the rules took to reject a record.
     decision_ms: Percentiles,
+    /// From when they took it until a reader had its dead letter, which is after its confirmation.
+    dead_letter_ms: Percentiles,
     audit: Audit,
 }
 
@@ -256,6 +259,9 @@ pub(crate) fn run(options: &Options) -> Result {
     let history = engine.finish()?;
     let seen = bare.finish()?.into_iter().map(|it| (feed.sent[it.partition][it.offset].due, it.at));
     let journal = engine.journal.lock();
+    let taken = BTreeMap::from_iter(journal.rejections.iter().rev().map(|it| (it.place, it.began)));
+    let since_taken =
+        |it: &Sighting| Some(it.at.saturating_sub(*taken.get(&(it.partition, it.offset))?));
     let figures = Figures {
         records: feed.count,
         bad_records: feed.sent.iter().flatten().filter(|it| it.is_bad).count(),
@@ -269,9 +275,15 @@ pub(crate) fn run(options: &Options) -> Result {
             seen.filter(|&(due, _)| due >= start + WARM_UP).map(|(due, at)| at - due),
         )
         .percentiles(),
-        decision_ms: journal.rejections.percentiles(),
+        decision_ms: Times::from_iter(journal.rejections.iter().map(|it| it.ended - it.began))
+            .percentiles(),
+        dead_letter_ms: Times::from_iter(history.dead_letters.iter().filter_map(since_taken))
+            .percentiles(),
         audit: engine.audit(&[], Some("cents"))?.expect("the sink is SQL"),
     };
+    if lab.cluster.is_embedded() && figures.serial.as_ref().is_some_and(|it| it.unsettled > 0) {
+        lab.note("The embedded broker's slow rebalances keep the serial consumer down for longer than Kafka would.");
+    }
     if feed.was_the_bottleneck(&figures.engine.latency_ms) {
         let late = crate::report::time(feed.lateness().p99);
         lab.note(format!("The tool was itself the bottleneck: it sent 1% of the records {late} late, which counts in the latencies."));

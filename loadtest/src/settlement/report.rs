@@ -77,6 +77,7 @@ fn side_by_side(figures: &Figures) -> Section {
             .map(|it| it.unwrap_or("-".into()));
         [[name.into(), figure(&figures.engine)], others].concat()
     };
+    let own = |name: &str, figure| vec![name.into(), time(figure), "-".into(), "-".into()];
     let bare = figures.bare_client_ms;
     let rows = vec![
         row("Rebalances", |it| count(it.rebalances), None),
@@ -87,12 +88,8 @@ fn side_by_side(figures: &Figures) -> Section {
         row("Until its call begins, p50", |it| time(it.to_the_call_ms.p50), Some(bare.p50)),
         row("Until its call begins, p99", |it| time(it.to_the_call_ms.p99), Some(bare.p99)),
         row("Until a bad record is set aside, p99", |it| time(it.isolation_ms.p99), None),
-        vec![
-            "  of which deciding so, p99".into(),
-            time(figures.decision_ms.p99),
-            "-".into(),
-            "-".into(),
-        ],
+        own("From taking it to deciding so, p99", figures.decision_ms.p99),
+        own("From taking it to its dead letter, p99", figures.dead_letter_ms.p99),
         row("Unsettled at the end", |it| count(it.unsettled), None),
         row("Lost", |it| count(it.check.lost), None),
         row("Out of order", |it| count(it.check.out_of_order), None),

@@ -98,7 +98,7 @@ pub(crate) fn run(mut options: Options) -> Result {
     Load::check_size(options.rate.unwrap_or(0.0) * (options.duration.as_secs_f64() + 1.0))?;
     Load::check_size(options.backlog.unwrap_or(0) as f64)?;
     let mut lab = Lab::of(&options.lab, &options.subject, options.subject.config.clone())?;
-    adapt(&mut lab, &mut options);
+    adapt(&mut lab, &options);
 
     let grid = options
         .batch
@@ -126,7 +126,7 @@ pub(crate) fn run(mut options: Options) -> Result {
     options.lab.output.publish(&lab, &report::of(&options, &figures), &figures)
 }
 
-fn adapt(lab: &mut Lab, options: &mut Options) {
+fn adapt(lab: &mut Lab, options: &Options) {
     if let Some(ordering) = &options.ordering {
         lab.settings.set(&["processing", "ordering"], &**ordering);
     }
@@ -138,9 +138,6 @@ fn adapt(lab: &mut Lab, options: &mut Options) {
     }
     if lab.model.is_some() {
         lab.settings.set(&["sink"], toml::toml! { stdout = {} });
-    } else if lab.settings.get(&["sink", "sqlite"]).is_some() && options.concurrency != [1] {
-        lab.note("SQLite has one writer, so only a concurrency of 1 is tried.");
-        options.concurrency = vec![1];
     }
     if lab.settings.remove(&["processing", "rate_limit"]).is_some() {
         lab.note("The config's rate limit is left out.");

@@ -58,6 +58,16 @@ impl<'a> Document<'a> {
         self.mistakes.take().into_values().collect()
     }
 
+    #[cfg(test)]
+    pub(super) fn settings_asked_for(&self) -> BTreeSet<String> {
+        let known = self.known.borrow();
+        known
+            .iter()
+            .filter(|(_, is_section)| !**is_section)
+            .map(|(path, _)| path.join("."))
+            .collect()
+    }
+
     fn refuse_unknown(&self, section: &[String], table: &DeTable<'_>) {
         for (key, value) in table {
             let path = [section, &[key.get_ref().to_string()]].concat();

@@ -3,6 +3,7 @@
 mod document;
 mod listen;
 mod recovery;
+mod reference;
 mod report;
 mod rules;
 mod sinks;
@@ -20,6 +21,7 @@ use weirline_sinks::SqlOptions;
 use self::document::{Document, Section};
 pub(crate) use self::listen::Listen;
 use self::recovery::RecoveryConfig;
+pub(crate) use self::reference::REFERENCE;
 use self::report::Mistake;
 use self::values::{bytes, choice, duration, durations, number, number_or_auto, rate, text, texts};
 pub use self::values::{expand, parse_duration};
@@ -76,6 +78,13 @@ impl Config {
     fn parse(source: &str, folder: &Path) -> Result<Self, Vec<Mistake>> {
         let (table, syntax_errors) = DeTable::parse_recoverable(source);
         let document = Document::new(table.get_ref());
+        let config = Self::read_all(&document, folder);
+        let mistakes = report::with_syntax_errors(source, &syntax_errors, document.finish());
+        config.filter(|_| mistakes.is_empty()).ok_or(mistakes)
+    }
+
+    /// Leaves the mistakes in the document.
+    fn read_all<'a>(document: &'a Document<'a>, folder: &Path) -> Option<Self> {
         let root = document.root();
         let sink = sinks::read(&root, folder);
         let engine = engine(&root, sink.as_ref());
@@ -85,10 +94,7 @@ impl Config {
         for problem in engine.problems() {
             document.complain_about(&problem.setting, &problem.message);
         }
-        let mistakes = report::with_syntax_errors(source, &syntax_errors, document.finish());
-        sink.filter(|_| mistakes.is_empty())
-            .map(|sink| Self { engine, sink, rules, has_remote_rules, recovery, admin })
-            .ok_or(mistakes)
+        sink.map(|sink| Self { engine, sink, rules, has_remote_rules, recovery, admin })
     }
 }
 

@@ -93,6 +93,7 @@ impl<C: Chunk> Scheduler<C> {
             let partition = &mut self.partitions[index];
             let may_start = self.turns.confirm(&mut partition.seat, line)
                 && partition.wants_call()
+                && partition.has_room(&self.policy)
                 && partition.held_until(&self.policy).is_none_or(|until| until <= now);
             let call = may_start.then(|| self.start_in(index, now, records)).flatten();
             self.reconsider(index, now);

@@ -290,7 +290,7 @@ impl<C: Chunk> Scheduler<C> {
             wake_at = Some(wake_at.map_or(pace.until, |due| due.min(pace.until)));
         }
         let wants_call = partition.wants_call();
-        if wants_call {
+        if wants_call && partition.has_room(&self.policy) {
             match partition.held_until(&self.policy).filter(|&until| until > now) {
                 Some(until) => wake_at = Some(wake_at.map_or(until, |due| due.min(until))),
                 None => self.turns.enqueue(index, &mut partition.seat),
@@ -315,6 +315,11 @@ impl<C: Chunk> Assigned<C> {
     #[inline]
     fn wants_call(&self) -> bool {
         !self.paused && self.publishing < MOST_PUBLISHING && self.records.has_candidates()
+    }
+
+    #[inline]
+    fn has_room(&self, policy: &Policy) -> bool {
+        self.seat.running < policy.partition_concurrency
     }
 
     /// The time before which no call starts: the next probe, or the end of gathering a batch.

@@ -301,6 +301,7 @@ impl World {
         for (&partition, owned) in &member.owned {
             let report = member.scheduler.report(owned.id, self.now).expect("it is assigned");
             assert!(report.position <= self.log[partition].safe_offset(), "the prefix is not safe");
+            assert!(report.running <= self.policy.partition_concurrency, "too many in a partition");
             self.tally.count_if("parked", report.parked > 0);
         }
     }

@@ -96,6 +96,7 @@ fn any_policy(rng: &mut Rng) -> Policy {
             [pick(&[0, 0, 0, 1, 2]) as usize],
         concurrency: pick(&[1, 2, 8, 64]) as usize,
         tunes_concurrency: pick(&[0, 0, 0, 1]) == 1,
+        partition_concurrency: pick(&[1, 1000, 1000, 1000]) as usize,
         rate_limit: Some(pick(&[0, 0, 0, 0, 200, 5000]) as f64).filter(|&rate| rate > 0.0),
         timeout: ms(pick(&[25, 100, 1000])),
         batch_records: pick(&[1, 1, 4, 50]) as usize,

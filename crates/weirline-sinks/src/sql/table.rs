@@ -223,10 +223,15 @@ impl Table {
             Err(_) if keeps_value && !needs_fields() => None,
             parsed => Some(parsed?),
         };
-        let mut has_content = keeps_value;
+        let (mut has_content, mut place) = (keeps_value, 0);
         cells.reserve_exact(self.columns.len());
         for (column, source) in self.columns.iter().zip(&self.sources) {
-            let input = Self::input(column, source, record, document.as_ref())?;
+            let input = match (source, &document) {
+                (Source::Field(path), Some(json)) => {
+                    json.get_in_turn(path, &mut place).map(Input::Json)
+                }
+                _ => Self::input(column, source, record, document.as_ref())?,
+            };
             has_content |= matches!(input, Some(Input::Json(_)));
             let cell = match input {
                 Some(input) => {

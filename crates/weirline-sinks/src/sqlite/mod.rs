@@ -2,7 +2,9 @@
 
 mod ledger;
 
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -25,14 +27,9 @@ const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct SqliteSink {
     path: PathBuf,
     options: SqlOptions,
-    open: Mutex<Open>,
-}
-
-#[derive(Default)]
-struct Open {
-    connection: Option<Connection>,
+    connection: Mutex<Option<Connection>>,
     /// With the schema version that it was read at.
-    table: Option<(i64, Table)>,
+    table: Mutex<Option<(i64, Arc<Table>)>>,
 }
 
 fn broken(error: rusqlite::Error) -> Failure {
@@ -68,7 +65,7 @@ fn connect(path: &Path) -> Result<Connection, Failure> {
 impl SqliteSink {
     /// A sink into a file and a table that exist.
     pub fn new(path: impl Into<PathBuf>, options: SqlOptions) -> Self {
-        Self { path: path.into(), options, open: Mutex::default() }
+        Self { path: path.into(), options, connection: Mutex::default(), table: Mutex::default() }
     }
 
     /// Its options.
@@ -111,10 +108,11 @@ impl SqliteSink {
 
     /// Gives `engine` the settings that suit this sink, which later ones override.
     pub fn suit(&self, engine: Builder) -> Builder {
-        engine.batch_max_records(SqlOptions::BATCH_RECORDS)
+        // One call reads its JSON while the other writes.
+        engine.concurrency(2).batch_max_records(SqlOptions::BATCH_RECORDS)
     }
 
-    /// Runs `engine` into this sink, one batch at a time.
+    /// Runs `engine` into this sink. Batches take turns at the file.
     pub async fn run(self, engine: Builder) -> Result<(), Error> {
         let engine = self.prepare(engine)?;
         let handle = engine.handle();
@@ -132,7 +130,7 @@ impl SqliteSink {
             engine = SqliteLedger::attach(engine, &self.path);
         }
         // A call waits for nothing but the disk, and for another writer a bounded time.
-        Ok(engine.concurrency(1).timeout(Duration::MAX))
+        Ok(engine.partition_concurrency(NonZeroUsize::MIN).timeout(Duration::MAX))
     }
 
     fn describe(&self, connection: &Connection, earlier: Option<&Table>) -> Result<Table, Failure> {
@@ -163,7 +161,12 @@ impl SqliteSink {
 
     /// Gives how many records changed the table.
     pub fn write(&self, records: &[Record]) -> Result<usize, Failure> {
-        let Open { connection: kept, table } = &mut *self.open.lock();
+        let known = self.table.lock().clone();
+        let all = vec![true; records.len()];
+        let ahead = known
+            .as_ref()
+            .and_then(|(version, table)| Some((*version, table.changes(records, &all).ok()?)));
+        let kept = &mut *self.connection.lock();
         let mut connection = match kept.take() {
             Some(connection) => connection,
             None => {
@@ -172,7 +175,7 @@ impl SqliteSink {
                 connection.execute_batch(settings).map(|()| connection).map_err(broken)?
             }
         };
-        let written = self.write_with(&mut connection, table, records);
+        let written = self.write_with(&mut connection, records, ahead.as_ref());
         if written
             .as_ref()
             .err()
@@ -183,24 +186,25 @@ impl SqliteSink {
         written
     }
 
+    /// `ahead` has the changes of all records, for the table at that schema version.
     fn write_with(
         &self,
         connection: &mut Connection,
-        known: &mut Option<(i64, Table)>,
         records: &[Record],
+        ahead: Option<&(i64, Vec<Change<'_>>)>,
     ) -> Result<usize, Failure> {
         let transaction =
             connection.transaction_with_behavior(TransactionBehavior::Immediate).map_err(broken)?;
         let version = transaction
             .pragma_query_value(None, "schema_version", |row| row.get(0))
             .map_err(broken)?;
-        if known.as_ref().is_none_or(|(read_at, _)| *read_at != version) {
-            *known = Some((
-                version,
-                self.describe(&transaction, known.as_ref().map(|(_, table)| table))?,
-            ));
-        }
-        let (_, table) = known.as_ref().expect("it was just read");
+        let table = match self.table.lock().clone() {
+            Some((read_at, table)) if read_at == version => table,
+            earlier => {
+                self.describe(&transaction, earlier.as_ref().map(|(_, table)| &**table))?.into()
+            }
+        };
+        *self.table.lock() = Some((version, table.clone()));
         let entry = match self.options.delivery {
             Delivery::ExactlyOnce => Some(claim(&transaction, records)?),
             Delivery::AtLeastOnce => None,
@@ -208,7 +212,11 @@ impl SqliteSink {
         let is_new = entry.as_ref().map_or_else(|| vec![true; records.len()], |e| e.is_new.clone());
         let failed = |error| classify(&error, self.options.quote_errors);
         let taken =
-            apply(&transaction, table, &table.changes(records, &is_new)?).map_err(failed)?;
+            match ahead.filter(|(made_at, _)| *made_at == version && !is_new.contains(&false)) {
+                Some((_, changes)) => apply(&transaction, &table, changes),
+                None => apply(&transaction, &table, &table.changes(records, &is_new)?),
+            };
+        let taken = taken.map_err(failed)?;
         let written = table.report(records, &is_new, &taken);
         entry.into_iter().try_for_each(|entry| record(&transaction, entry))?;
         transaction.commit().map(|()| written).map_err(failed)

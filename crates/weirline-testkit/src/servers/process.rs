@@ -59,6 +59,11 @@ impl Process {
         read(&self.output.path().join("out"))
     }
 
+    /// How many bytes that is.
+    pub fn stdout_size(&self) -> u64 {
+        self.output.path().join("out").metadata().expect("its output file").len()
+    }
+
     /// What it has written to standard error.
     pub fn stderr(&self) -> String {
         read(&self.output.path().join("err"))

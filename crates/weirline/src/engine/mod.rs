@@ -108,9 +108,16 @@ async fn serve(shared: &Arc<Shared>) -> Result<(), Error> {
     };
     let (settings, planned) = (&shared.settings, Arc::new(planned));
     let refused = |error| Error::Kafka(format!("the consumer cannot start: {error}"));
-    let config = properties::consumer(settings, planned.len());
-    let connect = |shared: &Shared| Context::connect(&shared.settings, config, Some(CONSUMER));
-    let consumer: Arc<Consumer> = Arc::new(blocking(shared, connect).await?);
+    let partitions = planned.len();
+    let connect = move |shared: &Shared| {
+        let is_distant = shared.client.inspector()?.is_distant();
+        let config = properties::consumer(&shared.settings, partitions, is_distant);
+        Context::connect(&shared.settings, config, Some(CONSUMER))
+    };
+    let Some(consumer) = shared.stop.run_until_cancelled(blocking(shared, connect)).await else {
+        return Ok(());
+    };
+    let consumer: Arc<Consumer> = Arc::new(consumer?);
     let topics: Vec<_> = settings.topics.iter().map(String::as_str).collect();
 
     let sources = planned.iter().filter(|partition| settings.topics.contains(&partition.topic));

@@ -24,6 +24,9 @@ const NEW_TOPIC_WAIT: Duration = Duration::from_secs(1);
 /// Leaders may be changing, and a new cluster makes its offsets topic when it is first asked.
 const OFFSETS_WAIT: Duration = Duration::from_secs(14);
 
+/// A round trip to brokers in another region takes longer.
+const NEAR: Duration = Duration::from_millis(10);
+
 /// What [`Builder::inspect`](crate::Builder::inspect) found.
 #[derive(Debug, Default)]
 #[non_exhaustive]
@@ -156,6 +159,15 @@ impl Inspector {
             }
             std::thread::sleep(Duration::from_millis(100));
         }
+    }
+
+    /// It asks a few times, as a broker may only be busy.
+    pub(crate) fn is_distant(&self) -> bool {
+        (0..5).all(|_| {
+            let asked_at = Instant::now();
+            self.describe(&self.settings.topics[0], Duration::ZERO).is_ok()
+                && asked_at.elapsed() > NEAR
+        })
     }
 
     /// Polls for a moment, which has the client hand over its complaints, and gives the last's code.

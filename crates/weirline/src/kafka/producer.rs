@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use futures_util::future::join_all;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::producer::future_producer::OwnedDeliveryResult;
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::producer::future_producer::Delivery;
 use rdkafka::producer::{FutureProducer, Producer as _};
 use tokio::sync::RwLock;
 
@@ -43,7 +42,7 @@ impl SendError {
 }
 
 /// The offset at which a record was stored.
-pub(crate) fn stored_at(client: &Client, report: OwnedDeliveryResult) -> Result<i64, SendError> {
+pub(crate) fn stored_at(client: &Client, report: KafkaResult<Delivery>) -> Result<i64, SendError> {
     use RDKafkaErrorCode::{
         InvalidRecord, InvalidTimestamp, MessageBatchTooLarge, MessageSizeTooLarge,
     };
@@ -52,7 +51,7 @@ pub(crate) fn stored_at(client: &Client, report: OwnedDeliveryResult) -> Result<
         // The client takes a batch that was refused for stored once the next one is. That is
         // wrong if the broker had no record of this producer, as on its first write.
         Ok(_) => return Err(SendError::Unconfirmed),
-        Err((error, _)) => error,
+        Err(error) => error,
     };
     Err(match (client.client().fatal_error(), error.rdkafka_error_code()) {
         (Some((_, why)), _) => SendError::Fatal(why),
@@ -136,8 +135,14 @@ impl Producer {
     }
 
     async fn send_once(&self, output: &Output) -> Result<i64, SendError> {
-        let sent =
-            stored_at(&self.client, self.client.send(output.for_client(), Duration::ZERO).await);
+        let queued = self.client.send_result(output.for_client()).map_err(|(why, _)| why);
+        let report = match queued {
+            Ok(delivery) => {
+                delivery.await.map_or(Err(KafkaError::Canceled), |it| it.map_err(|(why, _)| why))
+            }
+            Err(why) => Err(why),
+        };
+        let sent = stored_at(&self.client, report);
         sent.inspect_err(|_| _ = self.telemetry.failed_sends.fetch_add(1, Relaxed))
     }
 }

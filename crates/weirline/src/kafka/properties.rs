@@ -177,19 +177,22 @@ fn client(
 }
 
 /// `partitions` is how many the topics have, as this member may get them all.
-pub(crate) fn consumer(settings: &Settings, partitions: usize) -> ClientConfig {
+pub(crate) fn consumer(settings: &Settings, partitions: usize, is_distant: bool) -> ClientConfig {
     // A partition's own queue. It has room for more than one fetch even among very many, because
     // the client leaves a partition whose queue is full out of its next long poll.
     let memory = settings.memory.min(1 << 30);
     let queue = (memory / 8 * 3 / partitions.max(1)).clamp(memory / 32, memory / 8);
     let size = |name| consumer_property(settings, name).and_then(|bytes| bytes.parse().ok());
-    let tuned = (memory / 64).clamp(16 << 10, 16 << 20).max(size("message.max.bytes").unwrap_or(0));
+    // One fetch is on its way to a broker at a time, so a long way takes larger ones.
+    let (of_memory, of_queue) = if is_distant { (24, 4) } else { (64, 8) };
+    let tuned =
+        (memory / of_memory).clamp(16 << 10, 16 << 20).max(size("message.max.bytes").unwrap_or(0));
     let fetch = size("fetch.max.bytes").unwrap_or(tuned).max(1 << 10);
     let mut defaults = vec![
         ("check.crcs", "true".into()),
         ("queued.min.messages", (queue / CLIENT_BYTES_PER_RECORD).max(1).to_string()),
         ("queued.max.messages.kbytes", (queue / 4 / 1024).max(1).to_string()),
-        ("max.partition.fetch.bytes", (queue / 8).clamp(1 << 10, fetch).to_string()),
+        ("max.partition.fetch.bytes", (queue / of_queue).clamp(1 << 10, fetch).to_string()),
         ("fetch.max.bytes", fetch.to_string()),
         // The client wants it no larger than a fetch. It limits requests, not fetched records.
         ("message.max.bytes", fetch.min(1_000_000).to_string()),
@@ -215,7 +218,7 @@ pub(crate) fn consumer(settings: &Settings, partitions: usize) -> ClientConfig {
 
 /// A consumer that never joins the group.
 pub(crate) fn onlooker(settings: &Settings) -> ClientConfig {
-    let mut config = consumer(settings, 1);
+    let mut config = consumer(settings, 1, false);
     config.remove("group.instance.id");
     config
 }

@@ -212,7 +212,8 @@ pub(crate) fn prefetch<T>(value: &T) {
 
 /// Headers for a producer, with names of any bytes.
 pub(crate) fn owned_headers<'a>(headers: impl Iterator<Item = Header<'a>>) -> OwnedHeaders {
-    let owned = OwnedHeaders::new();
+    // Room for a dead letter's.
+    let owned = OwnedHeaders::new_with_capacity(16);
     let list = ptr::from_ref::<BorrowedHeaders>(owned.as_borrowed()).cast_mut().cast();
     for Header { name, value } in headers {
         let (value, value_len) = value.map_or((ptr::null(), 0), |v| (v.as_ptr(), v.len() as isize));

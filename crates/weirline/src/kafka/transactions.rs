@@ -160,7 +160,7 @@ fn send(client: &Client, outputs: &[&Output]) -> Vec<(usize, SendError)> {
         let report = pollster::block_on(delivery).map_err(|_| SendError::Unconfirmed);
         failures.extend(
             report
-                .and_then(|report| producer::stored_at(client, report))
+                .and_then(|report| producer::stored_at(client, report.map_err(|(why, _)| why)))
                 .err()
                 .map(|why| (place, why)),
         );
