@@ -113,8 +113,8 @@ pub(crate) fn run(options: &Options) -> Result {
         faults.retain(|&fault| fault != Fault::Poison);
     }
     if lab.cluster.is_embedded() {
-        lab.note("Each of its rebalances takes about a session, so that is cut to 3 s.");
-        lab.settings.set_group(&[("session.timeout.ms", "3000"), ("heartbeat.interval.ms", "300")]);
+        lab.note("There the group uses the consumer protocol, with a session of 30 s.");
+        lab.settings.use_consumer_protocol();
     }
     let mut feed = Feed::new(&lab, "0")?;
     feed.payloads[1] = Payloads::new(&[r#"{"id":"cut sho"#], &[]);

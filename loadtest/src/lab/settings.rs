@@ -123,8 +123,8 @@ impl Settings {
         self.remove(&["sink", "kafka", "delivery"]);
     }
 
-    /// Replaces how the members run their group.
-    pub(crate) fn set_group(&mut self, properties: &[(&str, &str)]) {
+    /// Under the classic one, the embedded broker holds up each join, and can rebalance for ever.
+    pub(crate) fn use_consumer_protocol(&mut self) {
         for section in CLIENTS {
             for name in [
                 "session.timeout.ms",
@@ -136,9 +136,7 @@ impl Settings {
                 self.remove(&[section, "properties", name]);
             }
         }
-        properties
-            .iter()
-            .for_each(|&(name, value)| self.set(&["source", "properties", name], value));
+        self.set(&["source", "properties", "group.protocol"], "consumer");
     }
 
     /// Static members need an id each.

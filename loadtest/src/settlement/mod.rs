@@ -221,7 +221,11 @@ pub(crate) fn run(options: &Options) -> Result {
     feed.payloads[1] = payments("euro-pay", "03/04/2026 11:30");
 
     lab.step("Starting the groups".into());
-    let mut engine = Trial::new(&lab, lab.settings.clone(), &feed, Some(COLUMNS))?;
+    let mut settings = lab.settings.clone();
+    if lab.cluster.is_embedded() {
+        settings.use_consumer_protocol();
+    }
+    let mut engine = Trial::new(&lab, settings, &feed, Some(COLUMNS))?;
     (0..MEMBERS).try_for_each(|member| engine.start(member))?;
     let serial = serial_group(&lab, &window, &feed, &api)?;
     let bare = Tap::start(&lab.cluster, &feed.topic, lab.load.partitions)?;

@@ -133,8 +133,7 @@ fn adapt(lab: &mut Lab, options: &Options) {
     let ordering = lab.settings.text(&["processing", "ordering"]).unwrap_or("key".into());
     lab.setup.push(("Ordering", ordering));
     if lab.cluster.is_embedded() {
-        // Under the classic protocol it holds up each first join for 3 s.
-        lab.settings.set_group(&[("group.protocol", "consumer")]);
+        lab.settings.use_consumer_protocol();
     }
     if lab.model.is_some() {
         lab.settings.set(&["sink"], toml::toml! { stdout = {} });
