@@ -148,6 +148,7 @@ fn every_command_in_a_block_runs() {
         "admin.listen = '127.0.0.1:{}'\n{config}",
         weirline_testkit::HttpServer::unused_port()
     );
+    let config = config + "[source.properties]\nsession.timeout.ms = 6000";
     let lines = pages.iter().flat_map(|(_, page)| blocks(page)).flat_map(|(language, text)| {
         text.lines().filter_map(
             move |line| if language == "sh" { Some(line) } else { line.strip_prefix("$ ") },
@@ -165,10 +166,12 @@ fn every_command_in_a_block_runs() {
             ("cargo" | "scripts/test" | "benches/run", _) => continue,
             // It stands in for minutes of waiting.
             ("weirline-loadtest", command) => {
+                let on_kafka =
+                    format!("--duration 500ms --rate 100 --brokers {}", rig.kafka.brokers());
                 let short = match command {
                     "sweep" => "--duration 100ms --backlog 200 --partitions 2",
                     "settlement" => "--duration 10s --events 500 --partitions 3",
-                    "drill" => "--duration 500ms --partitions 2",
+                    "drill" => &on_kafka,
                     _ => "",
                 };
                 crate::load_tester::start(folder, &format!("{} {short}", words[1..].join(" ")))
