@@ -1,6 +1,7 @@
 //! Side-by-side benchmarks. `docs/performance.md` has the method and the results.
 
-#![cfg_attr(not(test), warn(unused_crate_dependencies))]
+// Unused dependencies are not looked for here. To name `mimalloc` would make it the allocator of
+// every pass.
 
 mod chart;
 pub mod compare;
@@ -19,8 +20,6 @@ mod targets;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-// One of the binaries needs it.
-use mimalloc as _;
 use weirline_testkit::{Process, unique, wait_until};
 
 /// Starts `weirline run`. Its config lasts for as long as the file is kept.

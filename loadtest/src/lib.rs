@@ -46,6 +46,8 @@ enum Command {
 
 /// Runs the command on the process's command line.
 pub fn main() -> ExitCode {
+    // Before librdkafka does, which would have OpenSSL torn down under its threads at exit.
+    openssl_sys::init();
     let outcome = match Arguments::parse().command {
         Command::Sweep(options) => sweep::run(options),
         Command::Settlement(options) => settlement::run(&options),

@@ -14,6 +14,8 @@ use crate::{Body, envelope};
 const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 const TOMBSTONE: HeaderName = HeaderName::from_static("weirline-tombstone");
 const SET_BY_THE_SINK: [&str; 3] = ["idempotency-key", "content-length", "transfer-encoding"];
+/// The key, and those that the client adds.
+const ADDED_HEADERS: usize = 5;
 const TRACE_CONTEXT: [&str; 2] = ["traceparent", "tracestate"];
 /// What the W3C asks every receiver to take.
 const LONGEST_TRACE_CONTEXT: usize = 512;
@@ -171,7 +173,8 @@ impl Endpoint {
         let mut request = Request::new(Method::POST, self.url.clone());
         *request.body_mut() = Some(self.body(records)?.into());
         let headers = request.headers_mut();
-        headers.clone_from(&self.headers);
+        headers.reserve(self.headers.len() + ADDED_HEADERS);
+        headers.extend(self.headers.iter().map(|(name, value)| (name.clone(), value.clone())));
         headers
             .insert(IDEMPOTENCY_KEY, idempotency_key(records).try_into().map_err(Failure::fatal)?);
         if self.options.max_records == 1 && records[0].value().is_none() {

@@ -99,11 +99,13 @@ impl Chunk {
         decode_headers(self.encoded_headers(index))
     }
 
-    /// Starts fetching a record that another core has written, so that its call need not wait.
+    /// Starts fetching a record and the one after it, so that their calls need not wait for memory.
     #[inline]
     pub(crate) fn prefetch(&self, index: usize) {
-        self.entries.get(index + 2).map(raw::prefetch);
-        self.entries.get(index).and_then(|entry| self.data.get(entry.start)).map(raw::prefetch);
+        raw::prefetch(self.entries.as_ptr().wrapping_add(index + 4).addr());
+        for entry in self.entries[index..].iter().take(2) {
+            raw::prefetch(self.data.as_ptr().addr() + entry.start);
+        }
     }
 
     /// A chunk with a copy of one record.

@@ -123,7 +123,13 @@ impl Record {
     /// The timestamp tells it from the record at the same offset of a topic made anew.
     pub fn id(&self) -> String {
         let Entry { offset, timestamp, .. } = self.entry();
-        format!("{}:{}:{offset}:{timestamp}", self.topic(), self.partition())
+        let (topic, mut digits) = (self.topic(), itoa::Buffer::new());
+        let mut id = String::with_capacity(topic.len() + 32);
+        id += topic;
+        for number in [self.partition().into(), *offset, *timestamp] {
+            id.extend([":", digits.format(number)]);
+        }
+        id
     }
 
     /// The value's JSON text: without a byte order mark or Schema Registry frame, and unchecked.

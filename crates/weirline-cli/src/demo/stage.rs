@@ -35,6 +35,8 @@ pub(super) struct Stage {
 
 impl Stage {
     pub(super) fn new() -> anyhow::Result<Self> {
+        // Before librdkafka does, which would have OpenSSL torn down under its threads at exit.
+        openssl_sys::init();
         let cluster = MockCluster::new(1)?;
         cluster.create_topic(TOPIC, PARTITIONS, 1)?;
         cluster.create_topic(DEAD_LETTERS, 1, 1)?;

@@ -108,6 +108,8 @@ impl Kafka {
     }
 
     fn config(brokers: &str, properties: &[(&str, &str)]) -> ClientConfig {
+        // Before librdkafka does, which would have OpenSSL torn down under its threads at exit.
+        openssl_sys::init();
         let mut config = ClientConfig::new();
         config.set("bootstrap.servers", brokers).set("reconnect.backoff.max.ms", "500");
         config.set("allow.auto.create.topics", "false").set("message.max.bytes", "20000000");

@@ -56,12 +56,16 @@ pub(crate) enum Turn {
 pub(crate) struct Visit {
     pub(crate) key: usize,
     pub(crate) outcome: Option<Result<usize, Box<Fault>>>,
-    pub(crate) took: Time,
+    /// When the pool last served it, and so when its call began.
+    pub(crate) served_at: Time,
     /// The pool's answer. A worker asks for no call by bringing [`Turn::Yield`].
     pub(crate) turn: Turn,
     pub(crate) batch: Records,
     pub(crate) emitted: Emitted,
     pub(crate) is_crowded: bool,
+    /// The worker's address, and that of one whose call began just after its own.
+    pub(crate) home: usize,
+    pub(crate) follower: usize,
 }
 
 /// How to get one more worker going, once the lock is released.
@@ -137,6 +141,7 @@ impl Pool {
 
     /// Ends a worker's call, and starts its next one if there is any.
     pub(crate) fn serve(&mut self, visit: &mut Visit, now: Time) {
+        let took = now.saturating_sub(std::mem::replace(&mut visit.served_at, now));
         if let Some(outcome) = visit.outcome.take() {
             if let Some(emitted) = &mut visit.emitted {
                 let counts = self.workers[visit.key].call.filter(|_| outcome.is_ok());
@@ -146,7 +151,7 @@ impl Pool {
                     .zip(owner.iter().cycle())
                     .for_each(|(output, &owner)| self.stage.add(owner, output));
             }
-            self.finish(visit.key, outcome, visit.took, now);
+            self.finish(visit.key, outcome, took, now);
         }
         visit.is_crowded = self.is_crowded();
         let worker = &mut self.workers[visit.key];

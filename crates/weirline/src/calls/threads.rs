@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -19,7 +19,9 @@ use crate::engine::shared::Shared;
 const STARVED_AFTER: Duration = Duration::from_secs(1);
 /// With hundreds of calls in flight, moving them between cores costs more than running them. So a
 /// thread that is awake gets this long to deal with a burst before the next one helps.
-const HEAD_START: Duration = Duration::from_micros(200);
+const HEAD_START_US: u64 = 200;
+/// While one thread has time to spare, waking another is pure cost.
+const LONG_HEAD_START_US: u64 = 5000;
 const MOST_RUNTIMES: usize = 32;
 
 /// Starts a worker on the runtime, or without one on a thread of its own.
@@ -29,24 +31,44 @@ type Start = Box<dyn Fn(Worker, Option<&Runtime>) -> io::Result<()> + Send + Syn
 struct Watched {
     runtime: Runtime,
     probe: Option<(JoinHandle<()>, Time)>,
+    head_start_us: Arc<AtomicU64>,
+    /// How long its threads had worked in all, and when that was.
+    worked: (Duration, Time),
 }
 
 impl Watched {
-    fn start(is_crowded: &Arc<AtomicBool>) -> io::Result<Self> {
+    fn start() -> io::Result<Self> {
         let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2));
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         runtime.worker_threads(threads).thread_name("weirline-handler").enable_all();
-        let awake = Arc::new(AtomicUsize::new(threads));
-        let (parking, is_crowded) = (awake.clone(), is_crowded.clone());
+        let (awake, head_start_us) =
+            (Arc::new(AtomicUsize::new(threads)), Arc::<AtomicU64>::default());
+        let (parking, wait_us) = (awake.clone(), head_start_us.clone());
         runtime.on_thread_park(move || _ = parking.fetch_sub(1, Relaxed)).on_thread_unpark(
             move || {
-                if is_crowded.load(Relaxed) && awake.load(Relaxed) > 0 {
-                    std::thread::sleep(HEAD_START);
+                if awake.load(Relaxed) > 0 {
+                    std::thread::sleep(Duration::from_micros(wait_us.load(Relaxed)));
                 }
                 awake.fetch_add(1, Relaxed);
             },
         );
-        Ok(Self { runtime: runtime.build()?, probe: None })
+        Ok(Self {
+            runtime: runtime.build()?,
+            probe: None,
+            head_start_us,
+            worked: Default::default(),
+        })
+    }
+
+    fn set_head_start(&mut self, is_crowded: bool, now: Time) {
+        let metrics = self.runtime.metrics();
+        let worked = (0..metrics.num_workers())
+            .map(|thread| metrics.worker_total_busy_duration(thread))
+            .sum();
+        let (before, then) = std::mem::replace(&mut self.worked, (worked, now));
+        let has_time_to_spare = worked - before < (now - then) / 2;
+        let wait = if has_time_to_spare { LONG_HEAD_START_US } else { HEAD_START_US };
+        self.head_start_us.store(if is_crowded { wait } else { 0 }, Relaxed);
     }
 
     fn unanswered_since(&self) -> Option<Time> {
@@ -69,7 +91,6 @@ struct Crew {
 
 pub(crate) struct Threads {
     blocking: bool,
-    pub(super) is_crowded: Arc<AtomicBool>,
     /// Taken at the end, so that a handle that outlives the run does not keep the handler.
     crew: Mutex<Option<Crew>>,
 }
@@ -87,13 +108,8 @@ impl Threads {
             }
             Ok(())
         });
-        let is_crowded = Arc::default();
-        let runtimes = if H::BLOCKS { Vec::new() } else { vec![Watched::start(&is_crowded)?] };
-        Ok(Self {
-            blocking: H::BLOCKS,
-            is_crowded,
-            crew: Mutex::new(Some(Crew { start, runtimes })),
-        })
+        let runtimes = if H::BLOCKS { Vec::new() } else { vec![Watched::start()?] };
+        Ok(Self { blocking: H::BLOCKS, crew: Mutex::new(Some(Crew { start, runtimes })) })
     }
 
     pub(crate) fn can_cancel(&self) -> bool {
@@ -119,9 +135,7 @@ impl Threads {
             Some(asked_at) if now >= asked_at + STARVED_AFTER => {
                 match runtimes.iter().position(|watched| watched.unanswered_since().is_none()) {
                     Some(recovered) => runtimes.swap(0, recovered),
-                    None if runtimes.len() < MOST_RUNTIMES => {
-                        runtimes.insert(0, Watched::start(&self.is_crowded)?)
-                    }
+                    None if runtimes.len() < MOST_RUNTIMES => runtimes.insert(0, Watched::start()?),
                     None => return Ok(Health::Starved),
                 }
                 return Ok(Health::Replaced);
@@ -131,12 +145,17 @@ impl Threads {
         Ok(Health::Fine)
     }
 
+    pub(crate) fn set_head_start(&self, is_crowded: bool, now: Time) {
+        self.with_runtime(|watched| watched.set_head_start(is_crowded, now));
+    }
+
     /// Forgets the probe in flight: the whole process stood still, not the runtime.
     pub(crate) fn thaw(&self) {
-        if let Some(watched) = self.crew.lock().as_mut().and_then(|crew| crew.runtimes.first_mut())
-        {
-            watched.probe = None;
-        }
+        self.with_runtime(|watched| watched.probe = None);
+    }
+
+    fn with_runtime(&self, change: impl FnOnce(&mut Watched)) {
+        self.crew.lock().as_mut().and_then(|crew| crew.runtimes.first_mut()).map(change);
     }
 
     /// Drops the handler and its tasks, without waiting long for threads that are blocked.

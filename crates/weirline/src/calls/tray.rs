@@ -13,9 +13,14 @@ use parking_lot::Mutex;
 
 use super::pool::Visit;
 use crate::engine::shared::Shared;
+use crate::kafka::raw;
 
 /// Bounds how long the pool's lock is held.
 const TRAY_SIZE: usize = 128;
+/// Memory takes about as long to answer as this many calls take to end.
+const LEAD: usize = 2;
+const CACHE_LINE: usize = 64;
+const MOST_PREFETCHED: usize = 16 * CACHE_LINE;
 
 struct Tray {
     visits: Vec<Visit>,
@@ -49,6 +54,18 @@ pub(super) async fn visit_with_others(shared: &Arc<Shared>, visit: &mut Visit) {
         shared.release(pool, summons);
     }
     std::mem::swap(visit, &mut tray.visits[place]);
+    visit.follower = tray.visits.get(place + LEAD).map_or(0, |follower| follower.home);
+}
+
+/// Calls that began together mostly end together and in order, long after their tasks have left the
+/// cache. So each one that is woken starts to fetch a later one's `bytes`.
+#[inline]
+pub(super) fn prefetch(follower: usize, bytes: usize) {
+    if follower != 0 {
+        (follower..follower + bytes.min(MOST_PREFETCHED))
+            .step_by(CACHE_LINE)
+            .for_each(raw::prefetch);
+    }
 }
 
 fn leave_on_tray(visit: Visit) -> (Arc<Mutex<Tray>>, usize) {

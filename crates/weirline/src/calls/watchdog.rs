@@ -1,7 +1,6 @@
 //! Keeps time for the calls from the engine's own thread, where no handler can get in the way.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -33,8 +32,7 @@ fn tick(shared: &Arc<Shared>, able_at: &mut Time) -> Result<bool, Error> {
     let mut pool = shared.pool.lock();
     pool.scheduler.set_member_until(lease.valid_until);
     let cancelled = pool.cancel_overdue(now, shared.threads.can_cancel());
-    let running = pool.scheduler.running() > 0;
-    shared.threads.is_crowded.store(pool.is_crowded(), Relaxed);
+    let (running, is_crowded) = (pool.scheduler.running() > 0, pool.is_crowded());
     let busy = running || pool.scheduler.has_work(now);
     let exhausted = !running && pool.is_exhausted();
     // The worker that was summoned may be stuck behind a call that blocks its thread.
@@ -42,6 +40,7 @@ fn tick(shared: &Arc<Shared>, able_at: &mut Time) -> Result<bool, Error> {
     shared.release(pool, summons);
     cancelled.into_iter().for_each(Waker::wake);
 
+    shared.threads.set_head_start(is_crowded, now);
     let health = if busy { shared.threads.probe(now) } else { Ok(Health::Fine) };
     match health.map_err(Error::internal)? {
         Health::Fine if !exhausted => *able_at = now,

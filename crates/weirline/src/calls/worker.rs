@@ -23,12 +23,13 @@ const QUICK_CALL: Duration = Duration::from_micros(2);
 const QUICK_STREAK: u32 = 4;
 /// How long a worker whose calls never wait may keep its thread from other tasks.
 const TIME_SLICE: Duration = Duration::from_micros(500);
+/// About what a worker's task holds beside the worker and the handler's future.
+const OWN_FRAMES: usize = 192;
 
 pub(super) struct Worker {
     shared: Arc<Shared>,
     badge: Badge,
     visit: Visit,
-    started_at: Time,
     /// When it last had to wait, or `None` if it has just done so.
     awake_since: Option<Time>,
     quick_calls: u32,
@@ -37,7 +38,7 @@ pub(super) struct Worker {
 impl Worker {
     pub(super) fn new(shared: Arc<Shared>, badge: Badge) -> Self {
         let visit = Visit { key: badge.key, ..Visit::default() };
-        Self { shared, badge, visit, started_at: Time::ZERO, awake_since: None, quick_calls: 0 }
+        Self { shared, badge, visit, awake_since: None, quick_calls: 0 }
     }
 
     #[expect(clippy::manual_async_fn, reason = "an async fn would hold the worker twice")]
@@ -46,6 +47,7 @@ impl Worker {
     }
 
     async fn keep_working<H: Handler>(&mut self, handler: &H) {
+        self.visit.home = std::ptr::from_mut(self).addr();
         loop {
             match self.visit.turn {
                 Turn::Call => self.visit.outcome = Some(self.call(handler).await),
@@ -67,9 +69,9 @@ impl Worker {
                 Turn::End => return,
             }
             let has_waited = self.visit.outcome.is_some() && self.awake_since.is_none();
-            self.note_time();
             if has_waited && self.visit.is_crowded {
                 tray::visit_with_others(&self.shared, &mut self.visit).await;
+                self.awake_since = Some(self.visit.served_at);
             } else {
                 self.visit_alone();
             }
@@ -77,11 +79,9 @@ impl Worker {
     }
 
     #[inline]
-    fn note_time(&mut self) {
-        let now = self.shared.now();
-        self.visit.took = now - std::mem::replace(&mut self.started_at, now);
+    fn note_time(&mut self, now: Time) {
         if self.visit.outcome.is_some() {
-            self.quick_calls = match self.visit.took < QUICK_CALL {
+            self.quick_calls = match now < self.visit.served_at + QUICK_CALL {
                 true => (self.quick_calls + 1).min(2 * QUICK_STREAK),
                 false => self.quick_calls.saturating_sub(QUICK_STREAK),
             };
@@ -93,11 +93,13 @@ impl Worker {
 
     #[inline]
     fn visit_alone(&mut self) {
+        let now = self.shared.now();
+        self.note_time(now);
         let mut pool = self.shared.pool.lock();
-        pool.serve(&mut self.visit, self.started_at);
+        pool.serve(&mut self.visit, now);
         // Work that is ready is left for this worker, in the hope that its call is quick again.
         let works_alone = self.quick_calls >= QUICK_STREAK && self.visit.turn != Turn::End;
-        let summons = if works_alone { None } else { pool.summon(self.started_at) };
+        let summons = if works_alone { None } else { pool.summon(now) };
         self.shared.release(pool, summons);
     }
 
@@ -107,17 +109,15 @@ impl Worker {
         if self.visit.batch.is_empty() {
             return Ok(skipped.len());
         }
-        // A handler can also panic before it has made its future.
-        let parts = AssertUnwindSafe((handler, &mut self.visit.batch, &mut self.visit.emitted));
-        let mut call = pin!(
-            catch_unwind(move || {
-                let (handler, batch, emitted) = { parts }.0;
-                handler.call(batch, emitted)
-            })
-            .map_err(|panic| panic_fault(&*panic))?
-        );
+        // Made on the first poll, the handler's future is made in place and under the same guard.
+        let mut call =
+            pin!(async { handler.call(&mut self.visit.batch, &mut self.visit.emitted).await });
         let mut is_first_poll = true;
         poll_fn(|context| {
+            if !is_first_poll {
+                let bytes = size_of::<Self>() + OWN_FRAMES + size_of_val(&*call);
+                tray::prefetch(std::mem::take(&mut self.visit.follower), bytes);
+            }
             match catch_unwind(AssertUnwindSafe(|| call.as_mut().poll(context))) {
                 Ok(Poll::Ready(answer)) => return Poll::Ready(skipped.account_for(answer)),
                 Err(panic) => return Poll::Ready(Err(panic_fault(&*panic).into())),

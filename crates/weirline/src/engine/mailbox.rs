@@ -104,7 +104,7 @@ impl weirline_core::Chunk for Held {
 
     #[inline]
     fn record(&self, index: usize, attempt: u32) -> Record {
-        self.chunk.prefetch(index + 1);
+        self.chunk.prefetch(index);
         let earlier = self.chunk.replays.get(index).and_then(|replay| replay.origin.retry);
         let earlier = earlier.map_or(0, |retry| retry.attempts);
         Record::new(self.chunk.clone(), index, attempt.saturating_add(earlier))

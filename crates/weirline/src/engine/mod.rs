@@ -98,22 +98,18 @@ fn on_engine_thread<H: Handler>(
 async fn serve(shared: &Arc<Shared>) -> Result<(), Error> {
     raw::check_release().map_err(Error::Kafka)?;
     let prepare = blocking(shared, |shared| {
-        let planned = preparation::prepare(&shared.client, &shared.private_topics, &shared.stop)?;
+        let plan = preparation::prepare(&shared.client, &shared.private_topics, &shared.stop)?;
         let transactor = shared.settings.transacts.then(|| Transactor::connect(&shared.settings));
-        Ok::<_, Error>((planned, transactor.transpose()?))
+        Ok::<_, Error>((plan, transactor.transpose()?))
     });
-    let Some((planned, transactor)) = shared.stop.run_until_cancelled(prepare).await.transpose()?
+    let Some((plan, transactor)) = shared.stop.run_until_cancelled(prepare).await.transpose()?
     else {
         return Ok(());
     };
-    let (settings, planned) = (&shared.settings, Arc::new(planned));
+    let (settings, planned) = (&shared.settings, Arc::new(plan.partitions));
     let refused = |error| Error::Kafka(format!("the consumer cannot start: {error}"));
-    let partitions = planned.len();
-    let connect = move |shared: &Shared| {
-        let is_distant = shared.client.inspector()?.is_distant();
-        let config = properties::consumer(&shared.settings, partitions, is_distant);
-        Context::connect(&shared.settings, config, Some(CONSUMER))
-    };
+    let config = properties::consumer(settings, planned.len(), plan.is_distant);
+    let connect = |shared: &Shared| Context::connect(&shared.settings, config, Some(CONSUMER));
     let Some(consumer) = shared.stop.run_until_cancelled(blocking(shared, connect)).await else {
         return Ok(());
     };

@@ -49,6 +49,9 @@ impl Context {
         mut config: ClientConfig,
         role: Option<&'static str>,
     ) -> Result<C, Error> {
+        // If librdkafka is the first to use OpenSSL, that frees its locks at exit, and a client's
+        // thread that still runs crashes the process. Even a plain connection uses it.
+        openssl_sys::init();
         settings.tokens.as_deref().map(Tokens::fresh).transpose()?;
         config.set("statistics.interval.ms", if role.is_some() { STATISTICS_MS } else { "0" });
         let (rebalances, closing, last_error, throttle) = Default::default();

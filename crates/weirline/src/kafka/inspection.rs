@@ -161,27 +161,34 @@ impl Inspector {
         }
     }
 
-    /// It asks a few times, as a broker may only be busy.
-    pub(crate) fn is_distant(&self) -> bool {
+    /// Times a small request to a partition's leader, a few times, as the broker may only be busy.
+    pub(crate) fn is_distant(&self, name: TopicPartition) -> bool {
+        let names = [name];
         (0..5).all(|_| {
             let asked_at = Instant::now();
-            self.describe(&self.settings.topics[0], Duration::ZERO).is_ok()
+            offsets::bounds(&self.consumer, &names, Offset::End, REQUEST_TIMEOUT).is_ok()
                 && asked_at.elapsed() > NEAR
         })
     }
 
-    /// Polls for a moment, which has the client hand over its complaints, and gives the last's code.
-    fn hear_complaints(&self) -> Option<RDKafkaErrorCode> {
+    /// Polls for a moment, which has the client hand over its complaints. It makes no other
+    /// sign that the group is closed to it.
+    fn hear_complaints(&self) -> Result<(), Error> {
         let until = Instant::now() + Duration::from_millis(100);
         while Instant::now() < until {
             self.consumer.poll(Duration::from_millis(10));
         }
-        self.consumer.context().last_error.lock().as_ref()?.0
+        match *self.consumer.context().last_error.lock() {
+            Some((Some(code @ RDKafkaErrorCode::GroupAuthorizationFailed), _)) => {
+                Err(group_refused(&self.settings, &KafkaError::Global(code)))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn unreachable(&self, error: &KafkaError) -> Error {
-        if let Some(code @ RDKafkaErrorCode::GroupAuthorizationFailed) = self.hear_complaints() {
-            return group_refused(&self.settings, &KafkaError::Global(code));
+        if let Err(refused) = self.hear_complaints() {
+            return refused;
         }
         let brokers = self.settings.brokers.clone();
         let (code, cause) = self
@@ -249,13 +256,8 @@ impl Inspector {
                 Err(error) if is_refusal(&error) => {
                     return Err(group_refused(&self.settings, &error));
                 }
-                Err(error) => {
-                    let is_closed =
-                        self.hear_complaints() == Some(RDKafkaErrorCode::GroupAuthorizationFailed);
-                    if is_closed || started.elapsed() >= patience {
-                        return Err(self.unreachable(&error));
-                    }
-                }
+                Err(error) if started.elapsed() >= patience => return Err(self.unreachable(&error)),
+                Err(_) => self.hear_complaints()?,
             }
         };
         let begun: BTreeSet<_> = names

@@ -15,12 +15,18 @@ use crate::settings::Settings;
 use crate::time::Throttle;
 use crate::{Client, Error, Failure, LedgerPosition, PartitionStart, Position, ResumeFrom, Start};
 
-/// Blocks, and says where the run starts.
+/// What a run sets out from.
+pub(crate) struct Plan {
+    pub(crate) partitions: Vec<PartitionStart>,
+    pub(crate) is_distant: bool,
+}
+
+/// Blocks.
 pub(crate) fn prepare(
     client: &Client,
     private_topics: &PrivateTopics,
     stop: &CancellationToken,
-) -> Result<Vec<PartitionStart>, Error> {
+) -> Result<Plan, Error> {
     let settings = &client.settings;
     let inspector = Inspector::connect(settings)?;
     let mut found = inspector.inspect(false);
@@ -80,7 +86,8 @@ pub(crate) fn prepare(
     let guests: Vec<_> =
         sources.iter().flat_map(|name| private_topics.of(settings, name)).collect();
     found.partitions.extend(inspector.starts(&guests, Start::Earliest)?);
-    Ok(found.partitions)
+    let is_distant = sources.into_iter().next().is_some_and(|name| inspector.is_distant(name));
+    Ok(Plan { partitions: found.partitions, is_distant })
 }
 
 /// How far a sink says that it has come.

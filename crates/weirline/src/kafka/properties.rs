@@ -196,7 +196,8 @@ pub(crate) fn consumer(settings: &Settings, partitions: usize, is_distant: bool)
         ("fetch.max.bytes", fetch.to_string()),
         // The client wants it no larger than a fetch. It limits requests, not fetched records.
         ("message.max.bytes", fetch.min(1_000_000).to_string()),
-        ("fetch.queue.backoff.ms", "2".into()),
+        // The client wakes this often for each full queue. Many deep ones last longer.
+        ("fetch.queue.backoff.ms", (memory / (12 << 20)).min(partitions).clamp(2, 10).to_string()),
         ("fetch.wait.max.ms", "50".into()),
         ("topic.metadata.refresh.interval.ms", "10000".into()),
     ];

@@ -198,16 +198,16 @@ impl Drop for Message<'_> {
     }
 }
 
-/// Asks for memory to be brought into the cache.
+/// Asks for the memory at an address to be brought into the cache. Any address will do.
 #[inline]
-pub(crate) fn prefetch<T>(value: &T) {
+pub(crate) fn prefetch(address: usize) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has SSE, and a prefetch has no other effect.
+    // SAFETY: every x86-64 processor has SSE, and a prefetch reads nothing and cannot fault.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(ptr::from_ref(value).cast());
+        _mm_prefetch::<_MM_HINT_T0>(ptr::without_provenance(address));
     }
-    let _ = value;
+    let _ = address;
 }
 
 /// Headers for a producer, with names of any bytes.
