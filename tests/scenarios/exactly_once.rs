@@ -102,7 +102,11 @@ fn a_ledger_with_no_commit_stops_until_it_is_told_where_to_resume() {
         database.catch_up(rig, "");
         send_numbers(rig, 50..60);
         for (from, expected) in [("ledger", "60|60"), ("start", "120|60")] {
+            assert_eq!(rig.binary("check", &database.sink()).wait(), Some(0));
             rig.kafka.delete_group(&rig.group);
+            let mut check = rig.binary("check", &database.sink());
+            assert_eq!(check.wait(), Some(3));
+            assert_mentions(&check.stdout(), &["--resume-from ledger"]);
             for _ in 0..2 {
                 let mut run = rig.binary("run --until-caught-up", &database.sink());
                 assert_eq!(run.wait(), Some(1));

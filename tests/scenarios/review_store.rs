@@ -195,6 +195,10 @@ fn letters_are_found_by_each_filter_and_shown_and_exported_as_text() {
         ] {
             assert_eq!(count(filter), expected, "{filter}");
         }
+        for command in ["list", "discard --yes"] {
+            let said = desk.expect(0, &format!("dlq {command} --class InvalidFeild"));
+            assert_mentions(&said, &["no dead letter has the class", "\"InvalidField\""]);
+        }
         let id = id_at(database, 120);
         let text = desk.expect(0, "dlq list")
             + &desk.expect(0, &format!("dlq show {id}"))

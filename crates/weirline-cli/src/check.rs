@@ -81,8 +81,11 @@ pub(crate) fn report(path: &Path, options: &Options) -> Result<(), Exit> {
         Ok(()) => {}
     }
     if !options.offline && !is_sample {
-        report.add_cluster(config.engine.inspect());
-        match config.sink.probe(&config.engine) {
+        let sink = config.sink.probe(&config.engine);
+        let engine =
+            if sink.is_ok() { config.sink.with_its_ledger(config.engine)? } else { config.engine };
+        report.add_cluster(engine.inspect());
+        match sink {
             Ok(message) => report.add(Level::Ok, "sink", message),
             Err(problems) => {
                 problems.into_iter().for_each(|why| report.add(Level::Error, "sink", why))
@@ -117,6 +120,7 @@ impl Report {
             let subject = match error {
                 Error::Topic { .. } | Error::Gap { .. } => "source",
                 Error::DeadLetterTopic { .. } => "dead letters",
+                Error::NoCommit(_) | Error::Sink(_) => "ledger",
                 _ => "brokers",
             };
             self.add(Level::Error, subject, error.to_string());

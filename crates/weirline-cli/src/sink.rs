@@ -48,6 +48,15 @@ impl Sink {
         }
     }
 
+    /// Tells `engine` of the sink's ledger, if it keeps one.
+    pub(crate) fn with_its_ledger(&self, engine: Builder) -> Result<Builder, weirline::Error> {
+        match self {
+            Self::Postgres(sink) => sink.prepare(engine),
+            Self::Sqlite(sink) => sink.prepare(engine),
+            _ => Ok(engine),
+        }
+    }
+
     /// Says what it is, or all that is wrong with it, without writing to it.
     pub(crate) fn probe(&self, engine: &Builder) -> Result<String, Vec<String>> {
         let ready = || "its table, columns and rights are as they should be".into();

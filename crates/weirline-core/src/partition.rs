@@ -140,6 +140,7 @@ impl<C: Chunk> Partition<C> {
     }
 
     /// Whether a call might find a record. Unopened ones may all turn out to be queued.
+    #[inline]
     pub(crate) fn has_candidates(&self) -> bool {
         (self.window.unopened() > 0 && self.may_open())
             || self.first_of(&self.ready).is_some()
@@ -158,6 +159,7 @@ impl<C: Chunk> Partition<C> {
     }
 
     /// Marks up to `limit` records as running in `call`, and lists them in offset order.
+    #[inline]
     pub(crate) fn fill(
         &mut self,
         call: u32,
@@ -227,6 +229,7 @@ impl<C: Chunk> Partition<C> {
     }
 
     /// Opens records until one can run: it heads its lane, or follows one in the same call.
+    #[inline]
     fn open_next(&mut self, call: u32) -> Option<Slot> {
         loop {
             let (slot, ahead) = self.open()?;
@@ -258,6 +261,7 @@ impl<C: Chunk> Partition<C> {
     }
 
     /// Removes the head of a lane for good, and gives the next record its turn.
+    #[inline]
     pub(crate) fn settle(&mut self, slot: Slot) {
         let task = self.window.settle(slot);
         self.leave(task.lane);

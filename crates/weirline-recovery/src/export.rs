@@ -6,7 +6,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use serde::Serialize;
 use serde::ser::{SerializeMap, Serializer};
-use weirline::Header;
+use weirline_sinks::spelling::{Headers, entry};
 
 use crate::store::letters;
 use crate::{Letter, Recovery, Result, Selected};
@@ -62,29 +62,6 @@ impl Letter {
     }
 }
 
-/// The text, or else the Base64.
-fn spelt(bytes: &[u8]) -> Result<&str, String> {
-    str::from_utf8(bytes).map_err(|_| STANDARD.encode(bytes))
-}
-
-fn entry<M: SerializeMap>(map: &mut M, name: &str, bytes: Option<&[u8]>) -> Result<(), M::Error> {
-    match bytes.map(spelt).transpose() {
-        Ok(text) => map.serialize_entry(name, &text),
-        Err(base64) => map.serialize_entry(&format!("{name}_base64"), &base64),
-    }
-}
-
-struct ShownHeader<'a>(Header<'a>);
-
-impl Serialize for ShownHeader<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(None)?;
-        entry(&mut map, "name", Some(self.0.name))?;
-        entry(&mut map, "value", self.0.value)?;
-        map.end()
-    }
-}
-
 impl Serialize for Shown<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (letter, record) = (self.letter, &self.letter.record);
@@ -100,10 +77,10 @@ impl Serialize for Shown<'_> {
         fields!(replay_count attempts outcome_unknown handler_version is_reference);
         map.serialize_entry("is_corrected", &letter.correction.is_some())?;
         if self.is_whole {
-            entry(&mut map, "key", record.key())?;
-            map.serialize_entry("headers", &Vec::from_iter(record.headers().map(ShownHeader)))?;
-            entry(&mut map, "payload", record.value())?;
-            entry(&mut map, "correction", letter.correction.as_deref())?;
+            entry(&mut map, ["key", "key_base64"], record.key())?;
+            map.serialize_entry("headers", &Headers(record))?;
+            entry(&mut map, ["payload", "payload_base64"], record.value())?;
+            entry(&mut map, ["correction", "correction_base64"], letter.correction.as_deref())?;
         }
         map.end()
     }
@@ -123,10 +100,9 @@ fn as_text(text: &str) -> String {
 
 fn csv_row(letter: &Letter) -> Vec<String> {
     let text = |text: &Option<String>| as_text(text.as_deref().unwrap_or_default());
-    let bytes = |bytes: Option<&[u8]>| match spelt(bytes.unwrap_or_default()) {
-        Ok(text) if text.contains('\0') => [String::new(), as_text(&STANDARD.encode(text))],
-        Ok(text) => [as_text(text), String::new()],
-        Err(base64) => [String::new(), as_text(&base64)],
+    let bytes = |bytes: Option<&[u8]>| match str::from_utf8(bytes.unwrap_or_default()) {
+        Ok(text) if !text.contains('\0') => [as_text(text), String::new()],
+        _ => [String::new(), as_text(&STANDARD.encode(bytes.unwrap_or_default()))],
     };
     let record = &letter.record;
     let facts = [

@@ -1,11 +1,11 @@
 //! A whole record as one line of JSON, from which its bytes can be told exactly.
 
-use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD;
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::value::RawValue;
-use weirline::{Header, Record};
+use weirline::Record;
+
+use crate::spelling::{Headers, entry};
 
 /// What a sink writes for a record.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -32,20 +32,6 @@ pub(crate) fn as_json(value: &[u8]) -> serde_json::Result<&RawValue> {
 }
 
 struct Envelope<'a>(&'a Record);
-struct Headers<'a>(&'a Record);
-struct OneHeader<'a>(Header<'a>);
-
-/// Writes text under the first name, and other bytes in Base64 under the second.
-fn bytes<M: SerializeMap>(
-    map: &mut M,
-    names: [&str; 2],
-    bytes: Option<&[u8]>,
-) -> Result<(), M::Error> {
-    match bytes.map(str::from_utf8).transpose() {
-        Ok(text) => map.serialize_entry(names[0], &text),
-        Err(_) => map.serialize_entry(names[1], &bytes.map(|bytes| STANDARD.encode(bytes))),
-    }
-}
 
 impl Serialize for Envelope<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -57,31 +43,16 @@ impl Serialize for Envelope<'_> {
         map.serialize_entry("offset", &record.offset())?;
         map.serialize_entry("timestamp", &record.timestamp())?;
         map.serialize_entry("attempt", &record.attempt())?;
-        bytes(&mut map, ["key", "key_base64"], record.key())?;
+        entry(&mut map, ["key", "key_base64"], record.key())?;
         map.serialize_entry("headers", &Headers(record))?;
         match record.value().map(as_json) {
             Some(Ok(json)) => map.serialize_entry("value", json)?,
-            Some(Err(_)) => bytes(&mut map, ["value_text", "value_base64"], record.value())?,
+            Some(Err(_)) => entry(&mut map, ["value_text", "value_base64"], record.value())?,
             None => {
                 map.serialize_entry("value", &())?;
                 map.serialize_entry("tombstone", &true)?;
             }
         }
-        map.end()
-    }
-}
-
-impl Serialize for Headers<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.0.headers().map(OneHeader))
-    }
-}
-
-impl Serialize for OneHeader<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut map = serializer.serialize_map(None)?;
-        bytes(&mut map, ["name", "name_base64"], Some(self.0.name))?;
-        bytes(&mut map, ["value", "value_base64"], self.0.value)?;
         map.end()
     }
 }

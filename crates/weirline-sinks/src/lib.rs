@@ -16,6 +16,7 @@ mod envelope;
 mod http;
 mod kafka;
 mod postgres;
+pub mod spelling;
 mod sql;
 mod sqlite;
 mod stdout;

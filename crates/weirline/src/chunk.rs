@@ -157,6 +157,12 @@ pub(crate) fn encode_headers(headers: &[Header<'_>]) -> Vec<u8> {
     encoded
 }
 
+/// Encoded headers, with one more at their end.
+pub(crate) fn add_header(encoded: &[u8], name: &[u8], value: &[u8]) -> Vec<u8> {
+    let new = Header { name, value: Some(value) };
+    encode_headers(&Vec::from_iter(decode_headers(encoded).chain([new])))
+}
+
 pub(crate) struct ChunkWriter {
     data: Vec<u8>,
     entries: Vec<Entry>,

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// Records that lie closer together than this are fetched in one read.
-pub(crate) const WORTH_A_SEEK: i64 = 5000;
+const WORTH_A_SEEK: i64 = 5000;
 
 /// A record to run again, in the group of a [`Client`].
 #[derive(Clone, Debug)]
@@ -176,6 +176,20 @@ impl Client {
         reader.read(name, offsets, each)
     }
 
+    /// Gives the records at `offsets`, which must be in order.
+    pub(crate) fn read_at(
+        &self,
+        name: &TopicPartition,
+        offsets: &[i64],
+        mut each: impl FnMut(Record) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        offsets.chunk_by(|a, b| b - a < WORTH_A_SEEK).try_for_each(|near| {
+            self.read_from(name, near[0]..near[near.len() - 1] + 1, |record| {
+                near.binary_search(&record.offset()).map_or(Ok(()), |_| each(record))
+            })
+        })
+    }
+
     /// Gives the position of each record that the group has yet to take from a retry topic. One that
     /// moves on meanwhile is still given, or is by then applied or dead-lettered.
     pub fn postponed(&self, mut each: impl FnMut(Position)) -> Result<(), Error> {
@@ -214,14 +228,10 @@ impl Client {
                 let mut offsets = partitions.remove(&partition.partition).unwrap_or_default();
                 offsets.retain(|offset| (partition.first..partition.end).contains(offset));
                 offsets.sort_unstable();
-                for near in offsets.chunk_by(|a, b| b - a < WORTH_A_SEEK) {
-                    self.read(&partition, near[0]..near[near.len() - 1] + 1, |record| {
-                        if near.binary_search(&record.offset()).is_ok() {
-                            found.insert(record.position(), record.detached());
-                        }
-                        Ok::<_, Error>(())
-                    })?;
-                }
+                self.read_at(&partition.name(), &offsets, |record| {
+                    found.insert(record.position(), record.detached());
+                    Ok(())
+                })?;
             }
         }
         Ok(found)

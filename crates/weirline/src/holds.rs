@@ -8,7 +8,6 @@ use std::collections::BTreeMap;
 use rdkafka::Offset;
 use weirline_core::{Errand, HeldRecord, HoldReason};
 
-use crate::client::WORTH_A_SEEK;
 use crate::kafka::{REQUEST_TIMEOUT, TopicPartition, offsets};
 use crate::replay::{Holding, Origin};
 use crate::settings::Settings;
@@ -236,22 +235,18 @@ impl Client {
             let (records, origins): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
             self.send_errands(records.iter().zip(origins), Errand::Release)
         };
-        for near in kept_at.chunk_by(|a, b| b - a < WORTH_A_SEEK) {
-            self.read_from(&self.holds_of(source), near[0]..near[near.len() - 1] + 1, |entry| {
-                if near.binary_search(&entry.offset()).is_ok()
-                    && let Some((record, mut origin, _)) =
-                        read_entry(&entry, &source.topic, self.group())?
-                {
-                    origin.round += 1;
-                    (bytes, found) = (bytes + Output::copy_of(&entry, "").size(), found + 1);
-                    batch.push((record, origin));
-                }
-                match bytes >= BATCH_BYTES {
-                    true => send(std::mem::take(&mut batch)).map(|()| bytes = 0),
-                    false => Ok(()),
-                }
-            })?;
-        }
+        self.read_at(&self.holds_of(source), &kept_at, |entry| {
+            if let Some((record, mut origin, _)) = read_entry(&entry, &source.topic, self.group())?
+            {
+                origin.round += 1;
+                (bytes, found) = (bytes + Output::copy_of(&entry, "").size(), found + 1);
+                batch.push((record, origin));
+            }
+            match bytes >= BATCH_BYTES {
+                true => send(std::mem::take(&mut batch)).map(|()| bytes = 0),
+                false => Ok(()),
+            }
+        })?;
         send(batch).map(|()| found == kept_at.len())
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rdkafka::producer::FutureRecord;
 
-use crate::chunk::{decode_headers, encode_headers};
+use crate::chunk::{add_header, decode_headers};
 use crate::kafka::raw;
 use crate::{Header, Record};
 
@@ -64,8 +64,7 @@ impl Output {
 
     /// Adds a header.
     pub fn header(self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
-        let new = Header { name: name.as_ref(), value: Some(value.as_ref()) };
-        Self { headers: encode_headers(&Vec::from_iter(self.headers().chain([new]))), ..self }
+        Self { headers: add_header(&self.headers, name.as_ref(), value.as_ref()), ..self }
     }
 
     /// Its headers, in order.

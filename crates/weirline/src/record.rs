@@ -8,7 +8,7 @@ use bytes::Bytes;
 use serde::Deserialize;
 use weirline_core::Errand;
 
-use crate::chunk::{Chunk, ChunkWriter, Entry, decode_headers, encode_headers};
+use crate::chunk::{Chunk, ChunkWriter, Entry, add_header, encode_headers};
 use crate::{Failure, Position, Replay, Tenure};
 
 /// One Kafka record. It is owned and cheap to clone.
@@ -283,9 +283,7 @@ impl RecordBuilder {
 
     /// Adds a header.
     pub fn header(self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
-        let new = Header { name: name.as_ref(), value: Some(value.as_ref()) };
-        let headers = encode_headers(&Vec::from_iter(decode_headers(&self.headers).chain([new])));
-        Self { headers, ..self }
+        Self { headers: add_header(&self.headers, name.as_ref(), value.as_ref()), ..self }
     }
 
     /// Sets the key, the value and all headers, any of which may be null.

@@ -113,10 +113,11 @@ pub(crate) fn run(options: &Options) -> Result {
         faults.retain(|&fault| fault != Fault::Poison);
     }
     if lab.cluster.is_embedded() {
-        lab.note("There the group uses the consumer protocol, with a session of 30 s.");
+        lab.note("There the group uses the consumer protocol, with a session of 30 s, and records wait up to 50 ms to be sent.");
         lab.settings.use_consumer_protocol();
     }
-    let mut feed = Feed::new(&lab, "0")?;
+    // The embedded broker answers a fetch with one batch, so a backlog of tiny ones may never clear.
+    let mut feed = Feed::new(&lab, if lab.cluster.is_embedded() { "50" } else { "0" })?;
     feed.payloads[1] = Payloads::new(&[r#"{"id":"cut sho"#], &[]);
     let mut trial = Trial::new(&lab, lab.settings.clone(), &feed, None)?;
     trial.job.is_drill = true;

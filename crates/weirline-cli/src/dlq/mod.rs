@@ -4,13 +4,14 @@ mod edit;
 mod replay;
 mod view;
 
+use std::collections::BTreeSet;
 use std::io::{BufWriter, IsTerminal};
 use std::path::Path;
 
 use clap::{Args, Subcommand, ValueEnum};
 use indicatif::ProgressBar;
 use jiff::Timestamp;
-use weirline_recovery::{Act, Format, Selection, State, parse_time};
+use weirline_recovery::{Act, Format, Recovery, Selected, Selection, State, parse_time};
 
 use crate::config::Config;
 use crate::exit::Exit;
@@ -95,6 +96,32 @@ impl Which {
         Selection { states, ..self.selection() }
     }
 
+    fn select(&self, recovery: &Recovery, selection: &Selection) -> Result<Selected, Exit> {
+        let chosen = recovery.select(selection)?;
+        if chosen.ids().is_empty() {
+            self.note_unknown_class(recovery)?;
+        }
+        Ok(chosen)
+    }
+
+    /// A class that is mistyped would otherwise look like one that is dealt with.
+    fn note_unknown_class(&self, recovery: &Recovery) -> Result<(), Exit> {
+        let Some(class) = &self.class else { return Ok(()) };
+        let summary = |class| {
+            recovery.summary(&Selection {
+                class,
+                states: State::ALL.into(),
+                ..Selection::default()
+            })
+        };
+        if summary(Some(class.clone()))?.groups.is_empty() {
+            let known =
+                BTreeSet::from_iter(summary(None)?.groups.into_iter().map(|it| it.error_class));
+            eprintln!("note: no dead letter has the class {class:?}. The store has {known:?}");
+        }
+        Ok(())
+    }
+
     /// An empty variable in a script must not mean everything.
     fn to_change(&self) -> Result<Selection, Exit> {
         let has_text = self.class.is_some()
@@ -158,7 +185,7 @@ pub(crate) fn review(path: &Path, command: Command) -> Result<(), Exit> {
                     "CSV can hold control characters, so send it to a file with >",
                 ));
             }
-            Ok(recovery.export(&recovery.select(&which.to_view())?, format, out)?)
+            Ok(recovery.export(&which.select(&recovery, &which.to_view())?, format, out)?)
         }
     };
     progress.finish_and_clear();

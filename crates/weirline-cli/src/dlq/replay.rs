@@ -100,7 +100,7 @@ fn advance(bar: &ProgressBar) -> impl Fn(&Progress) -> bool {
 }
 
 pub(super) fn discard(recovery: &Recovery, options: &Bulk, bar: &ProgressBar) -> Result<(), Exit> {
-    let chosen = recovery.select(&options.which.to_change()?)?;
+    let chosen = options.which.select(recovery, &options.which.to_change()?)?;
     options.confirm("Discard", recovery, &chosen)?;
     terminal::start_bar(bar, "discarding", chosen.ids().len());
     let progress = recovery.discard(&chosen, &options.signature.act(), advance(bar))?;
@@ -114,7 +114,7 @@ pub(super) fn discard(recovery: &Recovery, options: &Bulk, bar: &ProgressBar) ->
 
 pub(super) fn replay(recovery: &Recovery, options: &Replay, bar: &ProgressBar) -> Result<(), Exit> {
     let Replay { bulk, rate, force, .. } = options;
-    let chosen = recovery.select(&bulk.which.to_change()?)?;
+    let chosen = bulk.which.select(recovery, &bulk.which.to_change()?)?;
     let act = Act { force: *force, rate: *rate, ..bulk.signature.act() };
     if options.dry_run {
         return dry_run(recovery, &chosen, &act, bulk.json, bar);

@@ -98,6 +98,7 @@ pub(super) fn list(recovery: &Recovery, options: &List) -> Result<(), Exit> {
         terminal::print_json(&objects)?;
     } else if rows.is_empty() {
         eprintln!("No dead letters match.");
+        options.which.note_unknown_class(recovery)?;
     } else {
         terminal::print(&terminal::table(
             [">id", "state", ">age", "class", "partner", "record", "error"],

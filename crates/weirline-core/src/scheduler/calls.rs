@@ -103,6 +103,7 @@ impl<C: Chunk> Scheduler<C> {
         }
     }
 
+    #[inline]
     fn start_in(
         &mut self,
         index: usize,
@@ -223,6 +224,7 @@ impl<C: Chunk> Scheduler<C> {
         self.turns.set_limit(tuner.limit);
     }
 
+    #[inline]
     fn call_succeeded(&mut self, place: usize, skipped: usize, now: Time) {
         let call = &self.calls.places[place];
         let index = call.partition.index;

@@ -126,6 +126,7 @@ impl<C: Chunk, T> Window<C, T> {
     }
 
     /// Opens the oldest record that is still to do. `task` is given its key's hash.
+    #[inline]
     pub(crate) fn open(&mut self, task: impl FnOnce(Option<u64>) -> T) -> Option<Slot> {
         loop {
             let (id, index) = (*self.unopened.front()?, self.cursor);
@@ -162,6 +163,7 @@ impl<C: Chunk, T> Window<C, T> {
         }
     }
 
+    #[inline]
     pub(crate) fn settle(&mut self, slot: Slot) -> T {
         let Entry { chunk, older, newer, task, .. } = self.entries.remove(slot.key());
         match older {
@@ -180,6 +182,7 @@ impl<C: Chunk, T> Window<C, T> {
         task
     }
 
+    #[inline]
     fn release(&mut self, id: usize) {
         self.chunks[id].live -= 1;
         if self.chunks[id].live == 0 && self.chunks.remove(id).chunk.count() > 1 {
@@ -216,6 +219,7 @@ impl<C: Chunk, T> Window<C, T> {
         self.entries[slot.key()].offset
     }
 
+    #[inline]
     pub(crate) fn record(&self, slot: Slot, attempt: u32) -> C::Record {
         let entry = &self.entries[slot.key()];
         self.chunks[entry.chunk as usize].chunk.record(entry.index as usize, attempt)

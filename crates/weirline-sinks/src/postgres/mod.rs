@@ -93,10 +93,14 @@ impl PostgresSink {
 
     /// The tables and grants that the sink needs, as SQL for a site that lets it create nothing.
     pub fn setup_sql(&self) -> String {
+        const SEQUENCES: &str =
+            "-- A serial column also needs USAGE on its sequence, which `weirline check` names.\n";
         let role = self.server.role();
         let rights = catalog::rights(&self.options).join(", ");
-        let grant =
-            format!("GRANT {rights} ON {} TO {role};\n", catalog::quoted_name(&self.options.table));
+        let grant = format!(
+            "GRANT {rights} ON {} TO {role};\n{SEQUENCES}",
+            catalog::quoted_name(&self.options.table)
+        );
         match self.options.delivery {
             Delivery::AtLeastOnce => grant,
             Delivery::ExactlyOnce => format!(

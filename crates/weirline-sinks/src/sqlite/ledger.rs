@@ -14,7 +14,7 @@ use crate::sql::ledger::{self, Claim, Entry, Parameter};
 pub struct SqliteLedger;
 
 impl SqliteLedger {
-    /// Tells `engine` of the ledger in this file, and creates its tables at the start if need be.
+    /// Tells `engine` of the ledger in this file. The first claim creates its tables.
     pub fn attach(engine: Builder, path: impl Into<PathBuf>) -> Builder {
         let path = path.into();
         engine.ledger(move |group| {
@@ -40,7 +40,9 @@ impl SqliteLedger {
 }
 
 fn positions(connection: &Connection, group: &str) -> rusqlite::Result<Vec<LedgerPosition>> {
-    connection.execute_batch(ledger::CREATE)?;
+    if !connection.table_exists(None, "weirline_ledger")? {
+        return Ok(Vec::new());
+    }
     let position = |row: &rusqlite::Row<'_>| {
         Ok(ledger::position(
             row.get(0)?,

@@ -179,6 +179,7 @@ impl Pool {
         visits.iter_mut().for_each(|visit| self.serve(visit, now));
     }
 
+    #[inline]
     fn finish(&mut self, key: usize, outcome: Result<usize, Box<Fault>>, took: Time, now: Time) {
         let worker = &mut self.workers[key];
         if worker.cancelled_at.take().is_some() {

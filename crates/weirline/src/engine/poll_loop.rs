@@ -30,6 +30,8 @@ const FULL_WAIT: Duration = Duration::from_millis(2);
 const LONGEST_FULL_WAIT: Duration = Duration::from_millis(16);
 const PAUSED_WAIT: Duration = Duration::from_millis(10);
 const IDLE_WAIT: Duration = Duration::from_millis(100);
+/// A review of the budget visits every partition, so among very many it is not made for each record.
+const REVIEW_GAP_PER_PARTITION: Duration = Duration::from_micros(2);
 const UNPIN_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) enum Command {
@@ -123,7 +125,7 @@ impl Poller {
         let unparker = self.parker.unparker().clone();
         let main_queue = Queue::main(&self.consumer, Box::new(move || unparker.unpark()))
             .ok_or(Error::internal("the client has no consumer queue"))?;
-        let mut full_wait = FULL_WAIT;
+        let (mut full_wait, mut review_at) = (FULL_WAIT, Time::ZERO);
         loop {
             let now = self.shared.now();
             if self.feeds.iter().any(Feed::runs_low) {
@@ -143,10 +145,14 @@ impl Poller {
             self.restart_halted()?;
             self.feeds.iter_mut().for_each(|feed| feed.wake_if_due(now));
             self.verify_starts();
-            self.regulate(now)?;
+            let is_reviewed = now >= review_at;
+            if is_reviewed {
+                review_at = now + REVIEW_GAP_PER_PARTITION * self.feeds.len() as u32;
+                self.regulate(now)?;
+            }
             if !self.feeds.iter().any(Feed::has_arrivals) {
-                let any_paused = self.feeds.iter().any(Feed::should_pause);
-                self.parker.park_timeout(if any_paused { PAUSED_WAIT } else { IDLE_WAIT });
+                let looks_soon = !is_reviewed || self.feeds.iter().any(Feed::should_pause);
+                self.parker.park_timeout(if looks_soon { PAUSED_WAIT } else { IDLE_WAIT });
             } else if !has_read {
                 self.parker.park_timeout(full_wait);
                 full_wait = LONGEST_FULL_WAIT.min(full_wait + full_wait / 16);

@@ -17,7 +17,8 @@ use super::offsets;
 use super::{Consumer, REQUEST_TIMEOUT, TopicPartition, properties};
 use crate::error::suggestion;
 use crate::settings::Settings;
-use crate::{Error, OnGap, Start};
+use crate::tenure::ReadLedger;
+use crate::{Error, Failure, OnGap, Start};
 
 /// A topic that was just created takes a moment to reach every broker.
 const NEW_TOPIC_WAIT: Duration = Duration::from_secs(1);
@@ -126,6 +127,12 @@ impl Inspector {
             Ok(partitions) => found.partitions = partitions,
             Err(error) => found.errors.push(error),
         }
+        // A run waits for a sink that is down.
+        if dry_run {
+            let down = |failure: Failure| Error::Sink(failure.to_string());
+            let ask = |ledger: &ReadLedger| ledger(&self.settings.group).map_err(down);
+            found.errors.extend(self.resume(&mut found.partitions, ask).err());
+        }
         // A run finds these when it gets there, knowing what the commit's metadata says is done.
         if dry_run && self.settings.on_gap == OnGap::Stop {
             let behind = found.partitions.iter().filter(|found| found.start < found.first);
@@ -171,8 +178,8 @@ impl Inspector {
         })
     }
 
-    /// Polls for a moment, which has the client hand over its complaints. It makes no other
-    /// sign that the group is closed to it.
+    /// Polls for a moment, which has the client hand over its complaints. Only they show
+    /// that the group is closed to it.
     fn hear_complaints(&self) -> Result<(), Error> {
         let until = Instant::now() + Duration::from_millis(100);
         while Instant::now() < until {

@@ -11,6 +11,7 @@ pub(crate) mod properties;
 #[allow(unsafe_code)]
 pub(crate) mod raw;
 pub(crate) mod reader;
+mod resumption;
 pub(crate) mod transactions;
 pub(crate) mod watch;
 

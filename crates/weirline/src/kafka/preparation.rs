@@ -6,14 +6,14 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 use weirline_core::{Checkpoint, FailureKind, Lineage};
 
+use super::TopicPartition;
 use super::inspection::Inspector;
 use super::needs::Purpose;
 use super::offsets::{self, Commit, NO_EPOCH};
-use super::{TopicPartition, log_id};
 use crate::engine::guests::PrivateTopics;
 use crate::settings::Settings;
 use crate::time::Throttle;
-use crate::{Client, Error, Failure, LedgerPosition, PartitionStart, Position, ResumeFrom, Start};
+use crate::{Client, Error, Failure, LedgerPosition, PartitionStart, Position, Start};
 
 /// What a run sets out from.
 pub(crate) struct Plan {
@@ -45,12 +45,9 @@ pub(crate) fn prepare(
             None => {}
         }
     }
-    if let Some(ledger) = &settings.ledger
-        && found.partitions.iter().any(|partition| partition.committed.is_none())
-    {
-        let positions = ask_sink(|| ledger(&settings.group), stop)?;
-        resume_from_ledger(&inspector, &positions, &mut found.partitions)?;
-    }
+    let resumed = inspector
+        .resume(&mut found.partitions, |ledger| ask_sink(|| ledger(&settings.group), stop))?;
+    commit_ledger(&inspector, &resumed)?;
     let new: Vec<_> =
         found.partitions.iter().filter(|partition| partition.committed.is_none()).collect();
     if !new.is_empty() {
@@ -144,45 +141,16 @@ fn ask_sink<T>(ask: impl Fn() -> Result<T, Failure>, stop: &CancellationToken) -
     }
 }
 
-fn resume_from_ledger(
+fn commit_ledger(
     inspector: &Inspector,
-    positions: &[LedgerPosition],
-    partitions: &mut [PartitionStart],
+    resumed: &[(&PartitionStart, LedgerPosition)],
 ) -> Result<(), Error> {
-    let mut commits = Vec::new();
-    for partition in partitions.iter_mut().filter(|partition| partition.committed.is_none()) {
-        let is_its = |known: &&LedgerPosition| {
-            (&known.topic, known.partition) == (&partition.topic, partition.partition)
-        };
-        if !positions.iter().any(|known| is_its(&known)) {
-            continue;
-        }
-        let log = log_id(&inspector.consumer, &partition.topic)
-            .map_err(|error| inspector.unreachable(&error))?;
-        let Some(&LedgerPosition { run, owner, floor, .. }) =
-            positions.iter().filter(is_its).find(|known| known.log == log)
-        else {
-            continue;
-        };
-        // Another member may have started, committed and written since the commits were read.
-        let latest =
-            offsets::committed(&inspector.consumer, &[partition.name()], super::REQUEST_TIMEOUT);
-        partition.committed = latest
-            .map_err(|error| inspector.unreachable(&error))?
-            .remove(0)
-            .map(|commit| commit.offset);
-        match inspector.settings.resume_from {
-            _ if partition.committed.is_some() => {}
-            None => return Err(Error::NoCommit(partition.name().at(floor))),
-            Some(ResumeFrom::Start) => {}
-            Some(ResumeFrom::Ledger) => {
-                let checkpoint =
-                    Checkpoint { lineage: Lineage { log, run, owner }, ..Checkpoint::at(floor) };
-                commits.push((partition.name(), commit_of(&checkpoint)));
-                (partition.committed, partition.start) = (Some(floor), floor);
-            }
-        }
-    }
+    let commit = |(partition, position): &(&PartitionStart, LedgerPosition)| {
+        let &LedgerPosition { log, run, owner, floor, .. } = position;
+        let lineage = Lineage { log, run, owner };
+        (partition.name(), commit_of(&Checkpoint { lineage, ..Checkpoint::at(floor) }))
+    };
+    let commits = Vec::from_iter(resumed.iter().map(commit));
     if commits.is_empty() {
         return Ok(());
     }
