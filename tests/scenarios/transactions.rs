@@ -135,3 +135,28 @@ fn a_retry_is_handed_over_in_the_transaction_and_a_letter_too_large_becomes_a_re
     assert_eq!(letters[0].header("x-payload"), Some("reference"));
     assert_eq!(rig.kafka.read(&format!("{}.{}.retry-1", rig.group, rig.topic)).len(), 1);
 }
+
+#[test]
+fn transactions_go_on_after_every_connection_is_cut_again_and_again() {
+    let cluster = Cluster::start(ClusterOptions { proxied: true, ..ClusterOptions::default() });
+    // Starting over from the bootstrap list is what makes the client's own wait endless.
+    let runs = ["none", "rebootstrap", "rebootstrap"].map(|strategy| {
+        let rig = Rig::on(cluster.client(), 2, &[]);
+        let topic = target(&rig, &[]);
+        rig.send_good(2000, 100);
+        let engine =
+            rig.engine().rate_limit(200.0).property("metadata.recovery.strategy", strategy);
+        let engine = engine.property("transaction.timeout.ms", "4000");
+        let handler = move |record: Record| async move { Ok([naming(&record, topic)]) };
+        let running = Running::start(engine, |engine| engine.run_emitting(handler));
+        wait_until("a transaction", || rig.committed().iter().any(|&offset| offset > 0));
+        (rig, topic, running)
+    });
+    for _ in 0..8 {
+        cluster.proxy(0).cut();
+        std::thread::sleep(ms(1300));
+    }
+    for (rig, topic, _running) in &runs {
+        assert!(expect_each_once(rig, topic, |output| named(rig, output)).is_empty());
+    }
+}

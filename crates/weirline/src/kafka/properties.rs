@@ -254,11 +254,14 @@ pub(crate) fn transactional_producer(settings: &Settings) -> ClientConfig {
     config.set("transaction.timeout.ms", transaction_timeout(settings).as_millis().to_string());
     // The client then takes the transaction's, which is the most that it allows.
     config.remove("message.timeout.ms").remove("delivery.timeout.ms");
-    if !["linger.ms", "queue.buffering.max.ms"]
-        .iter()
-        .any(|name| settings.properties.contains_key(*name))
-    {
+    let is_set = |name| settings.properties.contains_key(name);
+    if !is_set("linger.ms") && !is_set("queue.buffering.max.ms") {
         config.set("linger.ms", "2");
+    }
+    // A client that has started over from the bootstrap list waits for a coordinator that it has
+    // retired. This one is replaced after each failure, so it need not start over.
+    if !is_set("metadata.recovery.strategy") {
+        config.set("metadata.recovery.strategy", "none");
     }
     config
 }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc;
 use std::time::Duration;
 
 use rdkafka::consumer::ConsumerGroupMetadata;
@@ -16,6 +17,8 @@ use crate::settings::Settings;
 use crate::{Error, Output};
 
 const ROLE: &str = "transactions";
+/// How long after its timeout the client may still report that.
+const LATE_ANSWER: Duration = Duration::from_secs(1);
 
 /// A transaction that has not committed, or may not have.
 pub(crate) struct Failed {
@@ -91,7 +94,7 @@ impl Transactor {
                 return Err(KafkaError::Canceled);
             }
             let (offsets, group) = commit()?;
-            client.send_offsets_to_transaction(&offsets, &group, timeout)?;
+            send_offsets(&client, offsets, group, timeout)?;
             client.commit_transaction(timeout)
         });
         outcome.map_err(|error| {
@@ -134,6 +137,21 @@ impl Transactor {
         }
         Ok(unfit)
     }
+}
+
+/// The client can wait for the group's coordinator for ever, whatever its timeout. A call that is
+/// left behind commits nothing, and the next producer fences it off.
+fn send_offsets(
+    client: &Client,
+    offsets: TopicPartitionList,
+    group: ConsumerGroupMetadata,
+    timeout: Duration,
+) -> KafkaResult<()> {
+    let (client, (report, outcome)) = (client.clone(), mpsc::channel());
+    let send = move || report.send(client.send_offsets_to_transaction(&offsets, &group, timeout));
+    let is_sent = std::thread::Builder::new().name("weirline-kafka".into()).spawn(send).is_ok();
+    let answer = is_sent.then(|| outcome.recv_timeout(timeout + LATE_ANSWER).ok()).flatten();
+    answer.unwrap_or(Err(KafkaError::ConsumerCommit(RDKafkaErrorCode::OperationTimedOut)))
 }
 
 /// Gives those that were not stored. It sends no more once one has failed.
