@@ -131,7 +131,9 @@ impl<C: Chunk> Scheduler<C> {
 
     fn blocker(&self, partition: &Assigned<C>, now: Time) -> Option<Blocker> {
         let window = &partition.records.window;
-        let slot = partition.records.first_blocking().or_else(|| window.slots().next())?;
+        // The oldest may be queued behind a record of its guest or host, which that one reports.
+        let has_turn = |&slot: &_| window[slot].state != State::Queued;
+        let slot = partition.records.first_blocking().or_else(|| window.slots().find(has_turn))?;
         let task = &window[slot];
         let error = match (&task.case, task.state) {
             (Some(case), State::Publishing) => {

@@ -91,3 +91,8 @@ fn a_seed_replays_exactly() {
         assert_eq!(World::new(seed, false).run().0, World::new(seed, false).run().0);
     }
 }
+
+#[test]
+fn a_stuck_record_is_named_when_host_and_guest_each_queue_behind_the_other() {
+    assert!(World::new(50_855, false).run().0["eviction"] > 0);
+}
