@@ -344,6 +344,12 @@ impl<C: Chunk> Partition<C> {
         self.lanes.is_head(self.window[slot].lane, slot)
     }
 
+    /// Reads what settling a record will change.
+    #[inline]
+    pub(crate) fn warm(&self, slot: Slot) {
+        std::hint::black_box((self.is_head(slot), self.window.neighbours(slot)));
+    }
+
     pub(crate) fn next_due(&self) -> Option<Time> {
         self.waiting.first().map(|&(due, _)| due)
     }

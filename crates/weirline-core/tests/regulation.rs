@@ -105,11 +105,10 @@ impl Run {
     }
 
     fn play(&mut self, seconds: u64) -> Counts {
-        let (end, mut counts, mut records) =
-            (self.now + Time::from_secs(seconds), Counts::default(), Vec::new());
+        let (end, mut counts) = (self.now + Time::from_secs(seconds), Counts::default());
         loop {
-            while let Some(call) = self.scheduler.start_call(self.now, &mut records) {
-                counts.records += std::mem::take(&mut records).len();
+            while let Some(call) = self.scheduler.start_call(self.now) {
+                counts.records += self.scheduler.records(call).len();
                 match &mut self.queue {
                     _ if self.serving < self.capacity => self.serve(call),
                     Some(queue) => queue.push_back(call),

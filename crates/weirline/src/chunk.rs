@@ -99,13 +99,11 @@ impl Chunk {
         decode_headers(self.encoded_headers(index))
     }
 
-    /// Starts fetching a record and the one after it, so that their calls need not wait for memory.
+    /// Starts fetching a record, and the entries after its own, so that calls need not wait for memory.
     #[inline]
     pub(crate) fn prefetch(&self, index: usize) {
         raw::prefetch(self.entries.as_ptr().wrapping_add(index + 4).addr());
-        for entry in self.entries[index..].iter().take(2) {
-            raw::prefetch(self.data.as_ptr().addr() + entry.start);
-        }
+        raw::prefetch(self.data.as_ptr().addr() + self.entries[index].start);
     }
 
     /// A chunk with a copy of one record.

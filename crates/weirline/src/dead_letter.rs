@@ -1,9 +1,12 @@
 //! What a dead letter holds. This is a stored format: see `docs/formats.md`.
 
 use std::borrow::Cow;
+use std::fmt::{Display, Write};
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use jiff::Timestamp;
+use smallvec::SmallVec;
 use weirline_core::Casualty;
 
 use crate::chunk::encode_headers;
@@ -34,6 +37,7 @@ const OWN_HEADERS: [&str; 16] = [
 ];
 /// The longest trace or partner id that a bare reference carries.
 const LONGEST_ID: usize = 256;
+const ROOM_FOR_OWN_VALUES: usize = 512;
 
 /// How much of the record a dead letter carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,11 +89,12 @@ impl Draft {
         self.partner.clone().or_else(|| self.casualty.record.header("x-partner-id").map(text))
     }
 
-    fn headers(&self, settings: &Settings, extent: Extent) -> Vec<u8> {
+    fn headers<'a>(&'a self, settings: &Settings, extent: Extent) -> Vec<u8> {
         let record = &self.casualty.record;
         let keeps_headers = extent != Extent::PositionOnly;
-        let renamed = |header: Header<'_>| {
-            [if clashes(header.name) { SHADOW_PREFIX } else { b"" }, header.name].concat()
+        let renamed = |header: Header<'a>| match clashes(header.name) {
+            true => Cow::from([SHADOW_PREFIX, header.name].concat()),
+            false => Cow::from(header.name),
         };
         let names: Vec<_> = record.headers().filter(|_| keeps_headers).map(renamed).collect();
         let kept = names.iter().zip(record.headers()).map(|(name, h)| Header { name, ..h });
@@ -103,41 +108,45 @@ impl Draft {
         let named = self.partner.as_deref().map(str::as_bytes).filter(|id| id.len() <= LONGEST_ID);
         let is_kept = |id: &&[u8]| keeps_headers && record.header("x-partner-id") == Some(id);
         let partner_id = named.or(carried("x-partner-id")).filter(|id| !is_kept(id));
-        let own = self.own_values(settings, extent);
-        let own = OWN_HEADERS
-            .into_iter()
-            .zip(own.iter().map(|value| value.as_deref().map(str::as_bytes)));
+        let mut text = String::with_capacity(ROOM_FOR_OWN_VALUES);
+        let own = self.own_values(settings, extent, &mut text);
+        let own = OWN_HEADERS.into_iter().zip(own.map(|span| Some(text[span?].as_bytes())));
         let added = own.chain([("x-partner-id", partner_id), ("x-trace-id", trace_id)]);
         let known = added.filter(|(_, value)| value.is_some());
         let known = known.map(|(name, value)| Header { name: name.as_bytes(), value });
-        encode_headers(&Vec::from_iter(kept.chain(known)))
+        encode_headers(&SmallVec::<[_; 24]>::from_iter(kept.chain(known)))
     }
 
-    /// In the order of `OWN_HEADERS`.
-    fn own_values<'a>(
-        &'a self,
-        settings: &'a Settings,
+    /// Writes them to `text`, and gives where each is, in the order of `OWN_HEADERS`.
+    fn own_values(
+        &self,
+        settings: &Settings,
         extent: Extent,
-    ) -> [Option<Cow<'a, str>>; OWN_HEADERS.len()] {
+        text: &mut String,
+    ) -> [Option<Range<usize>>; OWN_HEADERS.len()] {
         let Casualty { record, class, message, outcome_unknown, .. } = &self.casualty;
         let replay_count = record.replay().map_or(0, Replay::round);
+        let mut put = |value: &dyn Display| {
+            let start = text.len();
+            write!(text, "{value}").ok().map(|()| start..text.len())
+        };
         [
-            Some((**class).into()),
-            Some((**message).into()),
-            Some(record.topic().into()),
-            Some(record.partition().to_string().into()),
-            Some(record.offset().to_string().into()),
-            record.timestamp().map(|timestamp| timestamp.to_string().into()),
-            Some(format!("{:x}", self.topic_id).into()),
-            Some((&settings.group).into()),
-            settings.handler_version.as_ref().map(Cow::from),
-            Some(format!("{:.3}", self.failed_at).into()),
-            Some(record.attempt().to_string().into()),
-            Some(replay_count.to_string().into()),
-            Some(format!("{}:{}:{replay_count}", settings.group, record.id()).into()),
-            Some(FORMAT_VERSION.to_string().into()),
-            (extent != Extent::Whole).then(|| "reference".into()),
-            outcome_unknown.then(|| "unknown".into()),
+            put(class),
+            put(message),
+            put(&record.topic()),
+            put(&record.partition()),
+            put(&record.offset()),
+            record.timestamp().and_then(|timestamp| put(&timestamp)),
+            put(&format_args!("{:x}", self.topic_id)),
+            put(&settings.group),
+            settings.handler_version.as_ref().and_then(|version| put(version)),
+            put(&format_args!("{:.3}", self.failed_at)),
+            put(&record.attempt()),
+            put(&replay_count),
+            put(&format_args!("{}:{}:{replay_count}", settings.group, record.id())),
+            put(&FORMAT_VERSION),
+            (extent != Extent::Whole).then(|| put(&"reference")).flatten(),
+            outcome_unknown.then(|| put(&"unknown")).flatten(),
         ]
     }
 }

@@ -4,8 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use weirline_core::{Cause, FailureKind, Fault};
 
-use crate::calls::handler::Records;
-use crate::calls::worker::panic_fault;
+use crate::calls::seat::panic_fault;
 use crate::settings::Settings;
 use crate::{Failure, Record, ReplayOutcome, Tombstones};
 
@@ -43,34 +42,31 @@ impl Skipped {
         self.0.len()
     }
 
-    /// Turns the handler's answer about the rest into one about the whole batch.
-    #[inline]
-    pub(crate) fn account_for(&self, answer: Result<(), Failure>) -> Result<usize, Box<Fault>> {
-        answer.map(|()| self.len()).map_err(|failure| {
-            let mut fault = failure.into_fault();
-            for position in &mut fault.culprits {
-                self.0.iter().for_each(|&skipped| {
-                    *position = position.saturating_add(usize::from(skipped <= *position))
-                });
-            }
-            fault
-        })
+    /// Turns the handler's failure on the rest into one of the whole batch.
+    pub(crate) fn account_for(&self, failure: Failure) -> Box<Fault> {
+        let mut fault = failure.into_fault();
+        for position in &mut fault.culprits {
+            self.0.iter().for_each(|&skipped| {
+                *position = position.saturating_add(usize::from(skipped <= *position))
+            });
+        }
+        fault
     }
 }
 
 /// Leaves in `batch` the records for the handler. On a failure, which names them, it leaves none.
 #[inline]
-pub(crate) fn apply(settings: &Settings, batch: &mut Records) -> Result<Skipped, Box<Fault>> {
+pub(crate) fn apply(settings: &Settings, batch: &mut Vec<Record>) -> Result<Skipped, Box<Fault>> {
     if settings.screen.is_none() && settings.tombstones == Tombstones::Deliver {
         return Ok(Skipped::default());
     }
     apply_to_each(settings, batch)
 }
 
-fn apply_to_each(settings: &Settings, batch: &mut Records) -> Result<Skipped, Box<Fault>> {
+fn apply_to_each(settings: &Settings, batch: &mut Vec<Record>) -> Result<Skipped, Box<Fault>> {
     let (mut skipped, mut failed) = (Vec::new(), None::<Box<Fault>>);
     let mut positions = 0..;
-    batch.retain(|record| {
+    batch.retain_mut(|record| {
         let position = positions.next().expect("it has no end");
         let decision = decide(settings, record);
         if let Some(replay) = record.replay() {
@@ -112,7 +108,7 @@ mod tests {
 
     #[test]
     fn positions_that_the_handler_blames_are_moved_past_the_skipped_records() {
-        let blamed = Err(Failure::reject("bad").blame([0, 1, 2]));
-        assert_eq!(Skipped([0, 1, 3].into()).account_for(blamed).unwrap_err().culprits, [2, 4, 5]);
+        let blamed = Failure::reject("bad").blame([0, 1, 2]);
+        assert_eq!(Skipped([0, 1, 3].into()).account_for(blamed).culprits, [2, 4, 5]);
     }
 }

@@ -9,17 +9,10 @@ use crate::partition::{Slots, Source};
 use crate::{Cause, Chunk, FailureKind, Fault, Time};
 
 /// One call to the handler. It must be finished exactly once; a second answer is dropped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CallId {
     index: usize,
     number: u64,
-}
-
-impl CallId {
-    /// A number below the concurrency limit that no other running call has.
-    pub fn index(self) -> usize {
-        self.index
-    }
 }
 
 #[derive(Default)]
@@ -59,6 +52,11 @@ impl Calls {
     }
 
     #[inline]
+    fn running(&self, id: CallId) -> Option<&Call> {
+        Some(&self.places[id.index]).filter(|it| it.mark.call == id.number && !it.slots.is_empty())
+    }
+
+    #[inline]
     fn free_place(&mut self) -> usize {
         if self.free.is_empty() {
             self.free.push(self.places.len());
@@ -79,12 +77,8 @@ impl<C: Chunk> Scheduler<C> {
         now < self.member_until && self.pace.as_ref().is_none_or(|pace| now >= pace.until)
     }
 
-    /// Starts a call, and appends its records, all of one partition and in offset order.
-    pub fn start_call(
-        &mut self,
-        now: Time,
-        records: &mut impl Extend<C::Record>,
-    ) -> Option<CallId> {
+    /// Starts a call on some [records](Self::records).
+    pub fn start_call(&mut self, now: Time) -> Option<CallId> {
         if !self.may_start_calls(now) {
             return None;
         }
@@ -95,7 +89,7 @@ impl<C: Chunk> Scheduler<C> {
                 && partition.wants_call()
                 && partition.has_room(&self.policy)
                 && partition.held_until(&self.policy).is_none_or(|until| until <= now);
-            let call = may_start.then(|| self.start_in(index, now, records)).flatten();
+            let call = may_start.then(|| self.start_in(index, now)).flatten();
             self.reconsider(index, now);
             if call.is_some() {
                 return call;
@@ -104,12 +98,7 @@ impl<C: Chunk> Scheduler<C> {
     }
 
     #[inline]
-    fn start_in(
-        &mut self,
-        index: usize,
-        now: Time,
-        records: &mut impl Extend<C::Record>,
-    ) -> Option<CallId> {
+    fn start_in(&mut self, index: usize, now: Time) -> Option<CallId> {
         if let Some(host) = self.partitions[index].records.host {
             self.open_guest(index, host);
         }
@@ -139,21 +128,26 @@ impl<C: Chunk> Scheduler<C> {
             self.calls.places[place].slots = slots;
         }
         let (partition, call) = (&mut self.partitions[index], &mut self.calls.places[place]);
-        let window = &partition.records.window;
-        call.is_retry = window[*call.slots.first()?].case.is_some();
+        call.is_retry = partition.records.window[*call.slots.first()?].case.is_some();
         (call.partition, call.started_at) = (partition.id, now);
         call.cut_off = false;
-        records.extend(call.slots.iter().map(|&slot| window.record(slot, window[slot].attempts)));
 
         self.pace.iter_mut().for_each(|pace| pace.charge(call.slots.len(), now));
         self.calls.free.pop();
         self.calls.retries += usize::from(call.is_retry);
-        self.totals.retries += u64::from(call.is_retry);
         self.turns.call_started(&mut partition.seat);
         if is_probe {
             partition.breaker.probing(now, &self.policy.retry, &mut self.rng);
         }
         Some(CallId { index: place, number: call.mark.call })
+    }
+
+    /// The records of a call that has just started: all of one partition, and in offset order.
+    #[inline]
+    pub fn records(&self, call: CallId) -> impl ExactSizeIterator<Item = C::Record> {
+        let call = &self.calls.places[call.index];
+        let window = &self.partitions[call.partition.index].records.window;
+        call.slots.iter().map(|&slot| window.record(slot, window[slot].attempts))
     }
 
     /// Reads what finishing these calls will read, a step at a time for all of them, so that the
@@ -165,37 +159,56 @@ impl<C: Chunk> Scheduler<C> {
         });
         heads.clone().for_each(|(_, slot)| _ = black_box(slot));
         heads.clone().for_each(|(records, slot)| _ = black_box(records.window.offset(slot)));
-        heads.for_each(|(records, slot)| _ = black_box(records.is_head(slot)));
+        heads.for_each(|(records, slot)| records.warm(slot));
     }
 
-    /// The assignment that a running call belongs to.
-    pub fn owner_of(&self, call: CallId) -> PartitionId {
-        self.calls.places[call.index].partition
+    /// The assignment that a call belongs to and when it started, unless it has been finished.
+    #[inline]
+    pub fn origin_of(&self, call: CallId) -> Option<(PartitionId, Time)> {
+        self.calls.running(call).map(|call| (call.partition, call.started_at))
     }
 
     /// Ends a call. A success gives how many of its records were skipped rather than applied. A
     /// batch that failed is taken to have applied none.
     pub fn finish_call(&mut self, id: CallId, outcome: Result<usize, Box<Fault>>, now: Time) {
-        let call = &mut self.calls.places[id.index];
-        if call.mark.call != id.number || call.slots.is_empty() {
-            return;
-        }
-        self.calls.retries -= usize::from(call.is_retry);
-        let owner = call.partition;
+        let Some(call) = self.calls.running(id) else { return };
+        self.totals.retries += u64::from(call.is_retry);
         if self.pace.is_some() || self.tuner.is_some() {
             self.regulate(id.index, &outcome, now);
         }
+        self.end_call(id, now, |this| match outcome {
+            Ok(skipped) => this.call_succeeded(id.index, skipped, now),
+            Err(fault) => {
+                let call = std::mem::take(&mut this.calls.places[id.index]);
+                this.call_failed(&call, *fault, now);
+            }
+        });
+    }
+
+    /// Ends a call that the handler was never given. It counts as no attempt.
+    pub fn take_back(&mut self, id: CallId, now: Time) {
+        self.end_call(id, now, |this| {
+            let call = std::mem::take(&mut this.calls.places[id.index]);
+            let partition = &mut this.partitions[call.partition.index];
+            call.slots.iter().for_each(|&slot| partition.records.window[slot].attempts -= 1);
+            partition.breaker.refund(now);
+            this.pace.iter_mut().for_each(|pace| pace.refund(call.slots.len()));
+            if !this.put_back_if_evicted(&call) {
+                this.put_back(&call, None);
+            }
+        });
+    }
+
+    /// Frees a call's slot. `decide` deals with its records, if they are still this member's.
+    #[inline]
+    fn end_call(&mut self, id: CallId, now: Time, decide: impl FnOnce(&mut Self)) {
+        let Some(&Call { partition: owner, is_retry, .. }) = self.calls.running(id) else { return };
+        self.calls.retries -= usize::from(is_retry);
         let partition = self.partitions.get_mut(owner.index).filter(|found| found.id == owner);
         let still_assigned = partition.is_some();
         self.turns.call_ended(partition.map(|partition| &mut partition.seat));
         if still_assigned {
-            match outcome {
-                Ok(skipped) => self.call_succeeded(id.index, skipped, now),
-                Err(fault) => {
-                    let call = std::mem::take(&mut self.calls.places[id.index]);
-                    self.call_failed(&call, *fault, now);
-                }
-            }
+            decide(self);
             self.reconsider(owner.index, now);
         }
         self.calls.places[id.index].slots.clear();
@@ -235,7 +248,7 @@ impl<C: Chunk> Scheduler<C> {
             for some in call.slots.chunks(64) {
                 // As in `warm`: a batch's lanes have left the cache while it ran.
                 if some.len() > 1 {
-                    some.iter().for_each(|&slot| _ = black_box(partition.records.is_head(slot)));
+                    some.iter().for_each(|&slot| partition.records.warm(slot));
                 }
                 some.iter().for_each(|&slot| partition.records.settle(slot));
             }

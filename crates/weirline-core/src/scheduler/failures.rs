@@ -24,11 +24,8 @@ impl<C: Chunk> Scheduler<C> {
             case.fault = fault.clone();
             case.outcome_unknown |= fault.cause == Cause::Timeout;
         }
-        let window = &self.partitions[index].records.window;
-        let evicted: Vec<_> = call.slots.iter().filter(|&&slot| window[slot].evicted).collect();
-        if !evicted.is_empty() {
-            self.put_back(call, None);
-            return evicted.into_iter().for_each(|&slot| self.publish_evicted(index, slot));
+        if self.put_back_if_evicted(call) {
+            return;
         }
         match (fault.kind, &call.slots[..]) {
             (FailureKind::Unavailable, _) => self.wait_for_sink(call, &fault, now),
@@ -48,7 +45,19 @@ impl<C: Chunk> Scheduler<C> {
         }
     }
 
-    fn put_back(&mut self, call: &Call, due: Option<Time>) {
+    /// If an operator has evicted any of a call's records, publishes those and frees the rest.
+    pub(super) fn put_back_if_evicted(&mut self, call: &Call) -> bool {
+        let index = call.partition.index;
+        let window = &self.partitions[index].records.window;
+        let evicted: Vec<_> = call.slots.iter().filter(|&&slot| window[slot].evicted).collect();
+        if !evicted.is_empty() {
+            self.put_back(call, None);
+            evicted.iter().for_each(|&&slot| self.publish_evicted(index, slot));
+        }
+        !evicted.is_empty()
+    }
+
+    pub(super) fn put_back(&mut self, call: &Call, due: Option<Time>) {
         for &slot in &call.slots {
             self.partitions[call.partition.index].records.put_back(slot, due);
         }

@@ -219,10 +219,17 @@ impl<C: Chunk, T> Window<C, T> {
         self.entries[slot.key()].offset
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn record(&self, slot: Slot, attempt: u32) -> C::Record {
         let entry = &self.entries[slot.key()];
         self.chunks[entry.chunk as usize].chunk.record(entry.index as usize, attempt)
+    }
+
+    /// The offsets of the open records on either side of one.
+    #[inline]
+    pub(crate) fn neighbours(&self, slot: Slot) -> [Option<i64>; 2] {
+        let Entry { older, newer, .. } = self.entries[slot.key()];
+        [older, newer].map(|neighbour| Some(self.offset(neighbour?)))
     }
 
     pub(crate) fn comeback(&self, slot: Slot) -> Option<Comeback> {

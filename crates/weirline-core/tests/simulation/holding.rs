@@ -257,11 +257,11 @@ impl Run {
     }
 
     fn settle_down(&mut self) {
-        let mut items = Vec::new();
-        while let Some(id) = self.scheduler.start_call(Time::ZERO, &mut items) {
+        while let Some(id) = self.scheduler.start_call(Time::ZERO) {
+            let items = Vec::from_iter(self.scheduler.records(id));
             let is_beside = |job: &Job| matches!(job, Job::Call(_, others) if others.iter().any(|other| items.iter().any(|it: &Item| it.key == other.key)));
             assert!(!self.jobs.iter().any(is_beside), "{items:?} started beside a call of its key");
-            self.jobs.push(Job::Call(id, std::mem::take(&mut items)));
+            self.jobs.push(Job::Call(id, items));
         }
         for effect in self.scheduler.take_effects() {
             self.jobs.push(match effect {

@@ -48,6 +48,7 @@ fn every_run_is_safe_and_drains() {
         "output held back",
         "blocked",
         "postponed",
+        "taken back",
     ];
     run_all(1, |seed| World::new(seed, prints).run(), &reached);
 }

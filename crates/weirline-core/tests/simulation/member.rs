@@ -44,6 +44,8 @@ pub(crate) struct Member {
     pub(crate) oracle: Oracle,
     pub(crate) owned: BTreeMap<usize, Owned>,
     calls: Vec<InFlight>,
+    /// Started, and left waiting behind a call that blocks its thread.
+    unbegun: Vec<CallId>,
     /// Counts this member's restarts, so that events of an earlier life are dropped.
     pub(crate) life: u32,
     /// Set while it is cut off from the group.
@@ -58,6 +60,7 @@ impl Member {
             oracle: Oracle::new(policy),
             owned: BTreeMap::new(),
             calls: Vec::new(),
+            unbegun: Vec::new(),
             life,
             lease_ends: None,
             stopping: false,
@@ -69,7 +72,7 @@ impl Member {
     }
 
     pub(crate) fn is_at_rest(&self) -> bool {
-        self.calls.is_empty()
+        self.calls.is_empty() && self.unbegun.is_empty()
     }
 }
 
@@ -278,6 +281,10 @@ impl World {
 
     /// Does all that the scheduler asks for, then checks that it is still safe.
     pub(crate) fn settle_down(&mut self, who: usize) {
+        for call in std::mem::take(&mut self.members[who].unbegun) {
+            self.tally.count("taken back");
+            self.members[who].scheduler.take_back(call, self.now);
+        }
         for call in self.members[who].scheduler.overdue(self.now) {
             self.carry_out_effects(who);
             self.tally.count("timeout");
@@ -285,15 +292,20 @@ impl World {
         }
         self.carry_out_effects(who);
         while self.members[who].scheduler.has_work(self.now) {
-            let mut records = Vec::new();
-            if let Some(call) = self.members[who].scheduler.start_call(self.now, &mut records) {
-                self.start(who, call, records);
+            match self.members[who].scheduler.start_call(self.now) {
+                Some(call) if self.takes_back && self.rng.u8(..) < 8 => {
+                    self.members[who].unbegun.push(call);
+                    self.later(who, 1..20, Task::Watchdog);
+                }
+                Some(call) => self.start(who, call),
+                None => {}
             }
             self.carry_out_effects(who);
         }
         let member = &self.members[who];
-        assert!(member.calls.len() <= self.policy.concurrency, "too many calls");
-        assert_eq!(member.scheduler.running(), member.calls.len(), "a slot has leaked");
+        let running = member.calls.len() + member.unbegun.len();
+        assert!(running <= self.policy.concurrency, "too many calls");
+        assert_eq!(member.scheduler.running(), running, "a slot has leaked");
         for call in &member.calls {
             assert!(call.deadline > self.now, "a call has outlived its timeout");
             assert!(member.partition_of(call.owner).is_some(), "a call has outlived its partition");
@@ -368,7 +380,8 @@ impl World {
         }
     }
 
-    fn start(&mut self, who: usize, id: CallId, records: Vec<Id>) {
+    fn start(&mut self, who: usize, id: CallId) {
+        let records = Vec::from_iter(self.members[who].scheduler.records(id));
         let partition = records[0].partition;
         let (member, log) = (&self.members[who], &self.log[partition].records);
         let owned = &member.owned[&partition];

@@ -66,6 +66,8 @@ impl Tally {
 }
 
 pub(crate) struct World {
+    /// Some calls never reach the handler.
+    pub(crate) takes_back: bool,
     pub(crate) rng: Rng,
     pub(crate) now: Time,
     pub(crate) policy: Policy,
@@ -123,6 +125,7 @@ impl World {
         let policy = any_policy(&mut rng);
         let (partitions, records) = (rng.usize(1..=5), rng.usize(200..500));
         let mut world = Self {
+            takes_back: seed.is_multiple_of(2),
             log: (0..partitions)
                 .map(|_| Partition::new(&mut rng, records.div_ceil(partitions), policy.ordering))
                 .collect(),

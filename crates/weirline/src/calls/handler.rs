@@ -1,26 +1,26 @@
 //! The forms of handler, behind one trait. A single record is a batch of one.
 
+use std::future::ready;
+use std::mem::take;
 use std::sync::Arc;
+
+use futures_util::TryFutureExt;
+use smallvec::SmallVec;
 
 use crate::engine::stage::{Refusals, Staged};
 use crate::{Failure, Output, Record};
 
-/// The records of one call.
-pub(crate) type Records = smallvec::SmallVec<[Record; 1]>;
+/// It is boxed so that an answer fits in registers.
+pub(crate) type Outputs = Box<SmallVec<[Staged; 1]>>;
 
-/// The outputs of one call. It is boxed to keep the workers of other forms small.
-pub(crate) type Emitted = Option<Box<Vec<Staged>>>;
+pub(crate) type Answer = Result<Option<Outputs>, Failure>;
 
 pub(crate) trait Handler: Send + Sync + 'static {
     const TAKES_BATCHES: bool;
     const BLOCKS: bool;
 
     /// Takes the records out of `batch`.
-    fn call(
-        &self,
-        batch: &mut Records,
-        emitted: &mut Emitted,
-    ) -> impl Future<Output = Result<(), Failure>> + Send;
+    fn call(&self, batch: &mut Vec<Record>) -> impl Future<Output = Answer> + Send + use<Self>;
 }
 
 pub(crate) struct Single<F>(pub(crate) F);
@@ -30,8 +30,13 @@ pub(crate) struct BlockingSingle<F>(pub(crate) F);
 pub(crate) struct BlockingBatch<F>(pub(crate) F);
 
 #[inline]
-fn only(batch: &mut Records) -> Record {
+fn only(batch: &mut Vec<Record>) -> Record {
     batch.pop().expect("a call has a record")
+}
+
+#[inline]
+fn no_outputs((): ()) -> Option<Outputs> {
+    None
 }
 
 impl<F, Fut> Handler for Single<F>
@@ -42,12 +47,9 @@ where
     const TAKES_BATCHES: bool = false;
     const BLOCKS: bool = false;
 
-    fn call(
-        &self,
-        batch: &mut Records,
-        _: &mut Emitted,
-    ) -> impl Future<Output = Result<(), Failure>> + Send {
-        self.0(only(batch))
+    #[inline]
+    fn call(&self, batch: &mut Vec<Record>) -> impl Future<Output = Answer> + Send + use<F, Fut> {
+        self.0(only(batch)).map_ok(no_outputs)
     }
 }
 
@@ -59,12 +61,9 @@ where
     const TAKES_BATCHES: bool = true;
     const BLOCKS: bool = false;
 
-    fn call(
-        &self,
-        batch: &mut Records,
-        _: &mut Emitted,
-    ) -> impl Future<Output = Result<(), Failure>> + Send {
-        self.0(std::mem::take(batch).into_vec())
+    #[inline]
+    fn call(&self, batch: &mut Vec<Record>) -> impl Future<Output = Answer> + Send + use<F, Fut> {
+        self.0(take(batch)).map_ok(no_outputs)
     }
 }
 
@@ -77,13 +76,16 @@ where
     const TAKES_BATCHES: bool = false;
     const BLOCKS: bool = false;
 
-    async fn call(&self, batch: &mut Records, emitted: &mut Emitted) -> Result<(), Failure> {
-        let record = only(batch);
-        for output in self.0(record.clone()).await? {
-            self.1.check(&record, &output).map_err(Failure::reject)?;
-            emitted.get_or_insert_default().push(Staged::new(&record, output));
-        }
-        Ok(())
+    #[inline]
+    fn call(&self, batch: &mut Vec<Record>) -> impl Future<Output = Answer> + Send + use<F, Fut, I> {
+        let (record, refusals) = (only(batch), self.1.clone());
+        self.0(record.clone()).and_then(move |outputs| {
+            let stage = |output| {
+                refusals.check(&record, &output).map_err(Failure::reject)?;
+                Ok(Staged::new(&record, output))
+            };
+            ready(outputs.into_iter().map(stage).collect::<Result<_, _>>().map(Box::new).map(Some))
+        })
     }
 }
 
@@ -94,8 +96,8 @@ where
     const TAKES_BATCHES: bool = false;
     const BLOCKS: bool = true;
 
-    async fn call(&self, batch: &mut Records, _: &mut Emitted) -> Result<(), Failure> {
-        self.0(only(batch))
+    fn call(&self, batch: &mut Vec<Record>) -> impl Future<Output = Answer> + Send + use<F> {
+        ready(self.0(only(batch)).map(no_outputs))
     }
 }
 
@@ -106,7 +108,7 @@ where
     const TAKES_BATCHES: bool = true;
     const BLOCKS: bool = true;
 
-    async fn call(&self, batch: &mut Records, _: &mut Emitted) -> Result<(), Failure> {
-        self.0(std::mem::take(batch).into_vec())
+    fn call(&self, batch: &mut Vec<Record>) -> impl Future<Output = Answer> + Send + use<F> {
+        ready(self.0(take(batch)).map(no_outputs))
     }
 }

@@ -1,12 +1,14 @@
-//! Running the handler: long-lived workers that each make one call at a time, and the watchdog
-//! that keeps their timeouts from outside.
+//! Running the handler: workers that advance calls from a shared board, and the watchdog that keeps
+//! their timeouts from outside.
 
+pub(crate) mod board;
 pub(crate) mod handler;
 mod latency;
 pub(crate) mod pool;
+pub(crate) mod roster;
+pub(crate) mod seat;
 pub(crate) mod threads;
 #[cfg(feature = "opentelemetry")]
 pub(crate) mod traces;
-mod tray;
 pub(crate) mod watchdog;
-pub(crate) mod worker;
+mod worker;

@@ -1,13 +1,14 @@
 //! An OpenTelemetry span around each call.
 
+use futures_util::TryFutureExt;
 use opentelemetry::context::FutureExt;
 use opentelemetry::global::{self, BoxedTracer};
 use opentelemetry::propagation::Extractor;
 use opentelemetry::trace::{Link, SpanKind, Status, TraceContextExt, Tracer};
 use opentelemetry::{Context, KeyValue};
 
-use super::handler::{Emitted, Handler, Records};
-use crate::{Failure, Record};
+use super::handler::{Answer, Handler};
+use crate::Record;
 
 /// The most that an exporter keeps by default.
 const MOST_LINKS: usize = 128;
@@ -68,13 +69,12 @@ impl<H: Handler> Handler for Traced<H> {
     const TAKES_BATCHES: bool = H::TAKES_BATCHES;
     const BLOCKS: bool = H::BLOCKS;
 
-    async fn call(&self, batch: &mut Records, emitted: &mut Emitted) -> Result<(), Failure> {
+    fn call(&self, batch: &mut Vec<Record>) -> impl Future<Output = Answer> + Send + use<H> {
         let context = self.start(batch);
-        let call = async { self.handler.call(batch, emitted).await };
+        let _entered = context.clone().attach();
         // A failure's own words may quote a payload.
-        let note = |failure: &Failure| {
+        self.handler.call(batch).with_context(context.clone()).inspect_err(move |failure| {
             context.span().set_status(Status::error(format!("{:?}", failure.kind())))
-        };
-        call.with_context(context.clone()).await.inspect_err(note)
+        })
     }
 }

@@ -1,7 +1,6 @@
 //! Keeps time for the calls from the engine's own thread, where no handler can get in the way.
 
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::Duration;
 
 use weirline_core::Time;
@@ -31,17 +30,24 @@ fn tick(shared: &Arc<Shared>, able_at: &mut Time) -> Result<bool, Error> {
     }
     let mut pool = shared.pool.lock();
     pool.scheduler.set_member_until(lease.valid_until);
-    let cancelled = pool.cancel_overdue(now, shared.threads.can_cancel());
-    let (running, is_crowded) = (pool.scheduler.running() > 0, pool.is_crowded());
-    let busy = running || pool.scheduler.has_work(now);
-    let exhausted = !running && pool.is_exhausted();
-    // The worker that was summoned may be stuck behind a call that blocks its thread.
-    let summons = pool.summon_another(now);
-    shared.release(pool, summons);
-    cancelled.into_iter().for_each(Waker::wake);
+    let mut board = shared.board.lock();
+    let has_moved = board.roster.review();
+    if !board.roster.is_quick() {
+        pool.recall(&mut board, now);
+    }
+    pool.cancel_overdue(&mut board, now, shared.threads.can_cancel());
+    board.has_offer |= pool.scheduler.has_work(now);
+    let running = pool.scheduler.running() > 0;
+    let busy = running || board.needs_worker();
+    if !busy {
+        board.roster.note_lull();
+    }
+    let (exhausted, summons) = (!running && board.roster.is_exhausted(), board.summons());
+    drop(board);
+    shared.release(pool);
+    shared.summon(summons);
 
-    shared.threads.set_head_start(is_crowded, now);
-    let health = if busy { shared.threads.probe(now) } else { Ok(Health::Fine) };
+    let health = if busy && !has_moved { shared.threads.probe(now) } else { Ok(Health::Fine) };
     match health.map_err(Error::internal)? {
         Health::Fine if !exhausted => *able_at = now,
         Health::Replaced => {
@@ -49,8 +55,7 @@ fn tick(shared: &Arc<Shared>, able_at: &mut Time) -> Result<bool, Error> {
                 "async handlers have blocked all their threads, so more were started; use \
                  run_blocking for a handler that blocks"
             );
-            let idle = shared.pool.lock().retire_all();
-            idle.into_iter().for_each(Waker::wake);
+            shared.board.lock().roster.retire_all();
         }
         _ if now >= *able_at + shared.settings.stall_after => {
             return Err(Error::internal(

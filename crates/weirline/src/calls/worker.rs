@@ -1,154 +1,139 @@
-//! A worker: a task or thread that makes one call after another.
+//! A worker: a task or thread that goes to and fro between the scheduler and the board.
 
-use std::any::Any;
-use std::future::poll_fn;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
-use weirline_core::{Cause, FailureKind, Fault, Time};
+use parking_lot::MutexGuard;
+use tokio::sync::oneshot;
+use tokio::task::coop::has_budget_remaining;
+use weirline_core::{CallId, Time};
 
-use super::handler::Handler;
-use super::pool::{Badge, Pool, Turn, Visit};
-use super::tray;
+use super::board::{Board, Job, Unbegun};
+use super::roster::Badge;
+use super::seat::{Bell, Joiner, Outcome};
 use crate::engine::shared::Shared;
-use crate::failure::capped;
-use crate::{Error, screen};
+use crate::{Error, Record};
 
-/// For calls this short, a second worker would only fight over the lock.
-const QUICK_CALL: Duration = Duration::from_micros(2);
-const QUICK_STREAK: u32 = 4;
-/// How long a worker whose calls never wait may keep its thread from other tasks.
+/// How long a worker may keep its thread from other tasks.
 const TIME_SLICE: Duration = Duration::from_micros(500);
-/// About what a worker's task holds beside the worker and the handler's future.
-const OWN_FRAMES: usize = 192;
+
+enum Pause {
+    Yield,
+    Rest(oneshot::Receiver<()>),
+    End,
+}
 
 pub(super) struct Worker {
-    shared: Arc<Shared>,
-    badge: Badge,
-    visit: Visit,
-    /// When it last had to wait, or `None` if it has just done so.
-    awake_since: Option<Time>,
-    quick_calls: u32,
+    pub(super) shared: Arc<Shared>,
+    pub(super) badge: Badge,
+    pub(super) joiner: Joiner,
+}
+
+/// What a worker carries to and fro. It is kept for its room.
+#[derive(Default)]
+struct Tray {
+    ended: Vec<(CallId, Outcome)>,
+    started: Unbegun,
+    batch: Vec<Record>,
 }
 
 impl Worker {
-    pub(super) fn new(shared: Arc<Shared>, badge: Badge) -> Self {
-        let visit = Visit { key: badge.key, ..Visit::default() };
-        Self { shared, badge, visit, awake_since: None, quick_calls: 0 }
-    }
-
-    #[expect(clippy::manual_async_fn, reason = "an async fn would hold the worker twice")]
-    pub(super) fn work<H: Handler>(mut self, handler: Arc<H>) -> impl Future<Output = ()> {
-        async move { self.keep_working(&*handler).await }
-    }
-
-    async fn keep_working<H: Handler>(&mut self, handler: &H) {
-        self.visit.home = std::ptr::from_mut(self).addr();
+    pub(super) async fn work(self) {
+        let mut tray = Tray::default();
         loop {
-            match self.visit.turn {
-                Turn::Call => self.visit.outcome = Some(self.call(handler).await),
-                Turn::Yield => {
-                    tokio::task::yield_now().await;
-                    (self.visit.turn, self.awake_since) = (Turn::Call, None);
+            match self.make_rounds(&mut tray) {
+                Pause::Yield => tokio::task::yield_now().await,
+                Pause::Rest(summons) => {
+                    let Ok(()) = summons.await else { return };
                 }
-                Turn::Idle => {
-                    let (pool, key) = (&self.shared.pool, self.badge.key);
-                    let is_called = |context: &mut Context<'_>| {
-                        pool.lock().report_for_work(key, context.waker())
-                    };
-                    poll_fn(
-                        |context| if is_called(context) { Poll::Ready(()) } else { Poll::Pending },
-                    )
-                    .await;
-                    (self.quick_calls, self.awake_since) = (0, None);
-                }
-                Turn::End => return,
-            }
-            let has_waited = self.visit.outcome.is_some() && self.awake_since.is_none();
-            if has_waited && self.visit.is_crowded {
-                tray::visit_with_others(&self.shared, &mut self.visit).await;
-                self.awake_since = Some(self.visit.served_at);
-            } else {
-                self.visit_alone();
+                Pause::End => return,
             }
         }
     }
 
+    fn make_rounds(&self, tray: &mut Tray) -> Pause {
+        let mut now = self.shared.now();
+        let (slice_end, mut board) = (now + TIME_SLICE, self.shared.board.lock());
+        while !board.roster.is_retired(self.badge) {
+            if !board.roster.arrive(self.badge) {
+                return Pause::Rest(board.roster.rest(self.badge));
+            }
+            let is_tired = now > slice_end || !has_budget_remaining();
+            let size = if is_tired { 0 } else { board.roster.round_size() };
+            let wanted = size.saturating_sub(board.unbegun.calls.len());
+            if !board.ended.is_empty() || (board.has_offer && wanted > 0) {
+                self.visit_scheduler(&mut board, tray, wanted, now);
+                now = self.shared.now();
+            }
+            if board.roster.is_retired(self.badge) {
+                break;
+            } else if !board.needs_worker() {
+                return Pause::Rest(board.roster.rest(self.badge));
+            } else if is_tired {
+                return Pause::Yield;
+            }
+            // As many again as have begun, so that calls which have waited get their turn.
+            let steps = (0..2 * size).take_while(|_| self.take_step(&mut board, &mut tray.batch));
+            let steps = steps.count();
+            let began = std::mem::replace(&mut now, self.shared.now());
+            board.roster.note_round(steps as u32, now - began);
+        }
+        let summons = board.summons();
+        drop(board);
+        self.shared.summon(summons);
+        Pause::End
+    }
+
+    fn visit_scheduler(
+        &self,
+        board: &mut MutexGuard<'_, Board>,
+        tray: &mut Tray,
+        wanted: usize,
+        now: Time,
+    ) {
+        std::mem::swap(&mut board.ended, &mut tray.ended);
+        board.has_offer = false;
+        let has_more = MutexGuard::unlocked(board, || {
+            let mut pool = self.shared.pool.lock();
+            pool.finish(&mut tray.ended, now);
+            pool.start(wanted, &mut tray.started, now);
+            let has_more = pool.scheduler.has_work(now);
+            self.shared.release(pool);
+            has_more
+        });
+        board.has_offer |= has_more;
+        board.unbegun.append(&mut tray.started);
+    }
+
+    /// Says whether there was one to take.
     #[inline]
-    fn note_time(&mut self, now: Time) {
-        if self.visit.outcome.is_some() {
-            self.quick_calls = match now < self.visit.served_at + QUICK_CALL {
-                true => (self.quick_calls + 1).min(2 * QUICK_STREAK),
-                false => self.quick_calls.saturating_sub(QUICK_STREAK),
-            };
+    fn take_step(&self, board: &mut MutexGuard<'_, Board>, batch: &mut Vec<Record>) -> bool {
+        if board.roster.is_retired(self.badge) || !has_budget_remaining() {
+            return false;
         }
-        if now > *self.awake_since.get_or_insert(now) + TIME_SLICE {
-            self.visit.turn = Turn::Yield;
+        let Some(Job { place, seat, step }) = board.take(batch) else { return false };
+        if !board.roster.is_quick() {
+            board.roster.excuse(self.badge);
         }
-    }
-
-    #[inline]
-    fn visit_alone(&mut self) {
-        let now = self.shared.now();
-        self.note_time(now);
-        let mut pool = self.shared.pool.lock();
-        pool.serve(&mut self.visit, now);
-        // Work that is ready is left for this worker, in the hope that its call is quick again.
-        let works_alone = self.quick_calls >= QUICK_STREAK && self.visit.turn != Turn::End;
-        let summons = if works_alone { None } else { pool.summon(now) };
-        self.shared.release(pool, summons);
-    }
-
-    /// A success gives how many records were skipped.
-    async fn call<H: Handler>(&mut self, handler: &H) -> Result<usize, Box<Fault>> {
-        let skipped = screen::apply(&self.shared.settings, &mut self.visit.batch)?;
-        if self.visit.batch.is_empty() {
-            return Ok(skipped.len());
+        if let Some(summons) = board.summons() {
+            MutexGuard::unlocked(board, || self.shared.summon(Some(summons)));
         }
-        // Made on the first poll, the handler's future is made in place and under the same guard.
-        let mut call =
-            pin!(async { handler.call(&mut self.visit.batch, &mut self.visit.emitted).await });
-        let mut is_first_poll = true;
-        poll_fn(|context| {
-            if !is_first_poll {
-                let bytes = size_of::<Self>() + OWN_FRAMES + size_of_val(&*call);
-                tray::prefetch(std::mem::take(&mut self.visit.follower), bytes);
-            }
-            match catch_unwind(AssertUnwindSafe(|| call.as_mut().poll(context))) {
-                Ok(Poll::Ready(answer)) => return Poll::Ready(skipped.account_for(answer)),
-                Err(panic) => return Poll::Ready(Err(panic_fault(&*panic).into())),
-                Ok(Poll::Pending) => self.awake_since = None,
-            }
-            // A cancellation wakes the task, so the first poll need not touch the flag.
-            if !std::mem::take(&mut is_first_poll) && self.badge.cancel.load(Relaxed) {
-                return Poll::Ready(Err(Pool::timeout_fault(&self.shared.settings.policy)));
-            }
-            if std::mem::take(&mut self.quick_calls) >= QUICK_STREAK {
-                self.shared.update(|_, _| {});
-            }
-            Poll::Pending
-        })
-        .await
+        let new_seat = || (self.joiner)(Bell { shared: self.shared.clone(), place });
+        let mut seat = seat.unwrap_or_else(new_seat);
+        let outcome = MutexGuard::unlocked(board, || seat.as_mut().advance(step, batch));
+        board.put_back(place, seat, outcome);
+        true
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        let mut pool = self.shared.pool.lock();
-        pool.leave(self.badge.key, self.shared.now());
-        self.shared.release(pool, None);
+        let mut board = self.shared.board.lock();
+        board.roster.leave(self.badge);
+        let seats = board.roster.is_closed().then(|| board.clear());
+        drop((board, seats));
         if std::thread::panicking() {
             self.shared.fail(Error::internal("a worker panicked outside its handler"));
         }
     }
-}
-
-pub(crate) fn panic_fault(panic: &(dyn Any + Send)) -> Fault {
-    let text = panic.downcast_ref::<String>().map(String::as_str);
-    let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-    Fault::new(FailureKind::Retry, Cause::Panic, capped(&format!("the handler panicked: {text}")))
 }

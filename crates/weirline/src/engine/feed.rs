@@ -138,16 +138,16 @@ impl Feed {
         queued * (self.record_bytes.unwrap_or(guess) + CLIENT_BYTES_PER_RECORD)
     }
 
-    /// Reads one chunk of about `allowance` bytes at most, and says whether it could.
+    /// Reads one chunk of about `allowance` bytes at most, if it can, and gives its size.
     pub(crate) fn read(
         &mut self,
         shared: &Shared,
         allowance: usize,
         now: Time,
-    ) -> Result<bool, Halt> {
+    ) -> Result<Option<usize>, Halt> {
         let mailbox = &self.assignment.mailbox;
         if allowance == 0 || mailbox.queue.is_full() {
-            return Ok(false);
+            return Ok(None);
         }
         let fit = |bytes| allowance.min(CHUNK_BYTES) / (bytes + BYTES_PER_RECORD);
         let most = self.record_bytes.map_or(0, fit).max(1);
@@ -159,7 +159,7 @@ impl Feed {
             self.has_arrivals.store(true, Ordering::Relaxed);
         }
         if is_stale {
-            return Ok(true);
+            return Ok(Some(0));
         }
 
         let size = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
@@ -200,7 +200,7 @@ impl Feed {
             let _ = self.assignment.actor.cast(PartitionMessage::Collect);
         }
         self.halted = outcome.is_err();
-        outcome.map(|()| true)
+        outcome.map(|()| Some(bytes))
     }
 }
 

@@ -102,7 +102,7 @@ impl weirline_core::Chunk for Held {
         self.chunk.entries[index].key_hash()
     }
 
-    #[inline]
+    #[inline(always)]
     fn record(&self, index: usize, attempt: u32) -> Record {
         self.chunk.prefetch(index);
         let earlier = self.chunk.replays.get(index).and_then(|replay| replay.origin.retry);

@@ -4,6 +4,7 @@ pub(crate) mod assignment;
 mod catch_up;
 mod committer;
 mod feed;
+pub(crate) mod fetch_wait;
 mod gaps;
 pub(crate) mod guests;
 mod lease;
@@ -25,7 +26,6 @@ mod transaction;
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
@@ -39,6 +39,7 @@ use self::publisher::Publisher;
 use self::shared::Shared;
 use self::supervisor::Supervisor;
 use crate::calls::handler::Handler;
+use crate::calls::roster::Summons;
 use crate::calls::threads::Threads;
 use crate::calls::watchdog;
 use crate::kafka::context::{CONSUMER, Context};
@@ -89,8 +90,8 @@ fn on_engine_thread<H: Handler>(
     let outcome = runtime.block_on(serve(&shared));
     // A request to a broker that is gone may still be blocking one of its threads.
     runtime.shutdown_background();
-    let idle = shared.pool.lock().close();
-    idle.into_iter().for_each(Waker::wake);
+    let last = shared.board.lock().roster.close();
+    shared.summon(Some(Summons::Hire(last)));
     shared.threads.close();
     outcome.and(shared.take_failure())
 }
@@ -120,7 +121,8 @@ async fn serve(shared: &Arc<Shared>) -> Result<(), Error> {
     shared.update(|scheduler, _| scheduler.set_group_partitions(sources.count()));
     let supervisor = Supervisor::start(shared).await?;
     if settings.uses_dead_letters() {
-        let publisher = supervisor.spawn(Publisher::new(shared, &supervisor)?).await?;
+        let (publisher, inbox) = mpsc::unbounded_channel();
+        supervisor.watch(Publisher::new(shared)?.serve(inbox));
         shared.publisher.get_or_init(|| publisher);
     }
     let committer = supervisor.spawn(Committer::new(shared, &consumer, transactor)).await?;

@@ -16,13 +16,14 @@ use weirline_core::{Intake, Load, Time};
 
 use super::assignment::Assignment;
 use super::feed::{Feed, Halt};
+use super::fetch_wait::FetchWait;
 use super::gaps::OutOfRange;
 use super::partition_actor::PartitionMessage;
 use super::shared::Shared;
 use crate::Error;
 use crate::kafka::context::{self, Rebalance};
-use crate::kafka::raw::Queue;
-use crate::kafka::{Consumer, TopicPartition, inspection, offsets};
+use crate::kafka::raw::{self, Queue};
+use crate::kafka::{Consumer, TopicPartition, inspection, offsets, properties};
 
 /// How soon the loop looks again for room, when records are waiting for some.
 const FULL_WAIT: Duration = Duration::from_millis(2);
@@ -87,6 +88,7 @@ pub(crate) fn spawn(
             unanswered: VecDeque::new(),
             restarts: Vec::new(),
             polled_at: Time::ZERO,
+            fetch_wait: FetchWait::new(shared.now()),
             shared,
             consumer,
             events,
@@ -114,6 +116,7 @@ struct Poller {
     unanswered: VecDeque<bool>,
     restarts: Vec<Arc<Assignment>>,
     polled_at: Time,
+    fetch_wait: FetchWait,
 }
 
 fn refused(error: rdkafka::error::KafkaError) -> Error {
@@ -126,12 +129,16 @@ impl Poller {
         let main_queue = Queue::main(&self.consumer, Box::new(move || unparker.unpark()))
             .ok_or(Error::internal("the client has no consumer queue"))?;
         let (mut full_wait, mut review_at) = (FULL_WAIT, Time::ZERO);
+        let tunes_fetch_wait = !properties::fixes_fetch_wait(&self.shared.settings);
         loop {
             let now = self.shared.now();
             if self.feeds.iter().any(Feed::runs_low) {
                 full_wait = FULL_WAIT;
             }
             let has_read = self.read_feeds(now)?;
+            if let Some(wait) = self.fetch_wait.review(now).filter(|_| tunes_fetch_wait) {
+                raw::set_fetch_wait(&self.consumer, wait);
+            }
             self.serve_client(&main_queue, now)?;
             loop {
                 match commands.try_recv() {
@@ -210,7 +217,10 @@ impl Poller {
 
     fn read(&mut self, index: usize, allowance: usize, now: Time) -> Result<bool, Error> {
         match self.feeds[index].read(&self.shared, allowance, now) {
-            Ok(has_read) => Ok(has_read),
+            Ok(bytes) => {
+                bytes.inspect(|&bytes| self.fetch_wait.note_read(bytes, now));
+                Ok(bytes.is_some())
+            }
             Err(Halt::Unreadable(error)) => Err(error),
             Err(Halt::OutOfRange(found)) => {
                 let _ = self.events.send(Event::OutOfRange(found));

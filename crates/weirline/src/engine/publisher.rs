@@ -1,18 +1,19 @@
-//! The actor that publishes dead letters, holds, retries and the receipts of replays, and settles a record only
+//! Publishes dead letters, holds, retries and the receipts of replays, and settles a record only
 //! when the broker confirms.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
-use ractor::{Actor, ActorProcessingErr, ActorRef};
-use weirline_core::{Casualty, HeldRecord, PartitionId, Receipts, Ticket};
+use futures_util::future::{Either, try_join_all};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::sync::mpsc;
+use weirline_core::{Casualty, HeldRecord, HoldReason, PartitionId, Receipts, Ticket};
 
 use super::blocking;
 use super::shared::Shared;
 use super::stage::Staged;
-use super::supervisor::Supervisor;
 use crate::dead_letter::{self, Draft, Extent};
 use crate::kafka::producer::{Producer, SendError};
 use crate::replay::{Origin, Postponement};
@@ -21,18 +22,26 @@ use crate::{Error, Output, Payload, Record, Replay, ReviewEvent, holds, review};
 
 const FIRST_WAIT: Duration = Duration::from_millis(100);
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
+/// Bounds how long the scheduler's lock is held.
+const SETTLED_AT_ONCE: usize = 256;
 
 pub(crate) enum Publish {
     DeadLetter(Ticket, Casualty<Record>),
     Receipts(Receipts, Vec<Record>),
 }
 
-pub(crate) struct Publisher {
-    supervisor: Supervisor,
-    courier: Arc<Courier>,
+/// What the broker has acknowledged.
+enum Confirmed {
+    DeadLetter(Ticket),
+    Hold(Ticket, HeldRecord),
+    Retry(Ticket),
+    Receipts(Box<Receipts>),
 }
 
-struct Courier {
+/// There is nothing to settle if the partition has left.
+type Delivered = Result<Option<Confirmed>, Error>;
+
+pub(crate) struct Publisher {
     shared: Arc<Shared>,
     producer: Arc<Producer>,
     /// The same one, unless keys are held.
@@ -41,63 +50,63 @@ struct Courier {
     deliveries: Throttle,
 }
 
+// What few letters need is boxed, as a flood of them is mostly the cost of allocating its futures.
 impl Publisher {
-    pub(crate) fn new(shared: &Arc<Shared>, supervisor: &Supervisor) -> Result<Self, Error> {
+    pub(crate) fn new(shared: &Arc<Shared>) -> Result<Self, Error> {
         let settings = &shared.settings;
         let producer = Arc::new(Producer::new(settings, "dead_letters")?);
         let own = settings.holds_keys().then(|| Producer::for_private_topics(settings, "holds"));
-        let courier = Courier {
+        Ok(Self {
             shared: shared.clone(),
             hold_producer: own.transpose()?.map_or(producer.clone(), Arc::new),
             producer,
             refusals: Throttle::default(),
             deliveries: Throttle::default(),
-        };
-        Ok(Self { supervisor: supervisor.clone(), courier: Arc::new(courier) })
-    }
-}
-
-impl Actor for Publisher {
-    type Msg = Publish;
-    type State = ();
-    type Arguments = ();
-
-    async fn pre_start(&self, _: ActorRef<Publish>, (): ()) -> Result<(), ActorProcessingErr> {
-        Ok(())
+        })
     }
 
-    async fn handle(
-        &self,
-        _: ActorRef<Publish>,
-        message: Publish,
-        (): &mut (),
-    ) -> Result<(), ActorProcessingErr> {
-        let courier = self.courier.clone();
-        match message {
+    /// The scheduler bounds what is in `inbox`, and on its way.
+    pub(crate) async fn serve(self, mut inbox: mpsc::UnboundedReceiver<Publish>) -> Result<(), Error> {
+        let deliver = |errand| match errand {
             Publish::DeadLetter(ticket, casualty) => {
-                self.supervisor.watch(courier.deliver_letter(ticket, casualty))
+                Either::Left(self.deliver_letter(ticket, casualty))
             }
             Publish::Receipts(receipts, records) => {
-                self.supervisor.watch(courier.deliver_receipts(receipts, records))
+                Either::Right(Box::pin(self.deliver_receipts(receipts, records)))
             }
         };
+        let errands = stream::poll_fn(|context| inbox.poll_recv(context));
+        let delivered = errands.map(deliver).buffer_unordered(usize::MAX);
+        let mut delivered = pin!(delivered.try_ready_chunks(SETTLED_AT_ONCE));
+        while let Some(together) = delivered.try_next().await.map_err(|failed| failed.1)? {
+            self.settle(together.into_iter().flatten());
+        }
         Ok(())
     }
-}
 
-impl Courier {
+    fn settle(&self, confirmed: impl Iterator<Item = Confirmed>) {
+        self.shared.update(|scheduler, now| {
+            confirmed.for_each(|confirmed| match confirmed {
+                Confirmed::DeadLetter(ticket) => scheduler.dead_letter_confirmed(ticket, now),
+                Confirmed::Hold(ticket, held) => scheduler.hold_confirmed(ticket, held, now),
+                Confirmed::Retry(ticket) => scheduler.retry_confirmed(ticket, now),
+                Confirmed::Receipts(receipts) => scheduler.receipts_confirmed(*receipts, now),
+            })
+        });
+    }
+
     /// In a transaction the output is only staged, and has no offset yet.
     async fn send(
         &self,
         owner: PartitionId,
         record: &Record,
-        output: Output,
+        output: &Output,
     ) -> Result<i64, SendError> {
         if !self.shared.settings.transacts {
-            return self.producer.send(&output).await;
+            return self.producer.send(output).await;
         }
-        self.shared.settings.refusals.check(record, &output)?;
-        self.shared.pool.lock().stage.add(owner, Staged::new(record, output));
+        self.shared.settings.refusals.check(record, output)?;
+        self.shared.pool.lock().stage.add(owner, Staged::new(record, output.clone()));
         Ok(-1)
     }
 
@@ -106,112 +115,117 @@ impl Courier {
         &self,
         partition: PartitionId,
         topic: &str,
-        what: impl std::fmt::Display,
+        what: impl Fn() -> String,
         send: impl Fn() -> F,
     ) -> Result<Option<T>, Error> {
         let mut wait = FIRST_WAIT;
         while self.shared.assignment(partition).is_some() {
-            match send().await {
+            let pause = match send().await {
                 Ok(sent) => return Ok(Some(sent)),
                 Err(error @ SendError::Fatal(_)) => return Err(Error::Kafka(error.to_string())),
-                Err(error) if self.refusals.lets_through() => {
-                    tracing::warn!(
-                        "\"{topic}\" does not take {what}, so the commit waits: {error}"
-                    );
-                    // The topic may have been given more partitions.
-                    for producer in [&self.producer, &self.hold_producer] {
-                        let topic = topic.to_owned();
-                        blocking(producer, move |producer| producer.refresh(&topic)).await;
-                    }
-                }
-                Err(_) => {}
-            }
-            tokio::time::sleep(wait).await;
-            self.shared.settings.telemetry.repeated_sends.fetch_add(1, Relaxed);
+                Err(error) => Box::pin(self.pause_after(error, topic, what(), wait)),
+            };
+            pause.await;
             wait = LONGEST_WAIT.min(wait * 2);
         }
         Ok(None)
     }
 
-    async fn deliver_letter(
-        self: Arc<Self>,
-        ticket: Ticket,
-        mut casualty: Casualty<Record>,
-    ) -> Result<(), Error> {
+    async fn pause_after(&self, refusal: SendError, topic: &str, what: String, wait: Duration) {
+        if self.refusals.lets_through() {
+            tracing::warn!("\"{topic}\" does not take {what}, so the commit waits: {refusal}");
+            // The topic may have been given more partitions.
+            for producer in [&self.producer, &self.hold_producer] {
+                let topic = topic.to_owned();
+                blocking(producer, move |producer| producer.refresh(&topic)).await;
+            }
+        }
+        tokio::time::sleep(wait).await;
+        self.shared.settings.telemetry.repeated_sends.fetch_add(1, Relaxed);
+    }
+
+    async fn deliver_letter(&self, ticket: Ticket, mut casualty: Casualty<Record>) -> Delivered {
         let (settings, owner) = (&self.shared.settings, ticket.partition);
-        let Some(assignment) = self.shared.assignment(owner) else { return Ok(()) };
-        let topic_id = casualty.record.comeback().map_or(assignment.log, Replay::topic_id);
+        let Some(log) = self.shared.assignment(owner).map(|it| it.log) else { return Ok(None) };
+        let topic_id = casualty.record.comeback().map_or(log, Replay::topic_id);
         let earlier = casualty.record.comeback().and_then(|comeback| comeback.origin.retry);
         casualty.outcome_unknown |= earlier.is_some_and(|retry| retry.outcome_unknown);
         let stage = earlier.map_or(1, |retry| retry.stage.saturating_add(1));
         let may_wait = casualty.is_exhausted && casualty.record.replay().is_none();
-        if may_wait && self.postpone(ticket, &casualty, topic_id, stage).await? {
-            return Ok(());
+        if may_wait {
+            match Box::pin(self.postpone(owner, &casualty, topic_id, stage)).await? {
+                Some(true) => return Ok(Some(Confirmed::Retry(ticket))),
+                Some(false) => {}
+                None => return Ok(None),
+            }
         }
 
         // The hold goes first. If it alone is stored, the record is read again and finds it.
-        let (record, at, mut held) = (&casualty.record, casualty.record.position(), None);
-        if let Some(reason) = casualty.hold {
-            let hold = holds::start_of(settings, record, assignment.log, reason);
-            let kept_at =
-                self.insist(owner, &hold.topic, &at, || self.hold_producer.send(&hold)).await?;
-            held = kept_at.map(|kept_at| HeldRecord { offset: record.offset(), kept_at, reason });
-        }
+        let held = match casualty.hold {
+            Some(reason) => Box::pin(self.hold(owner, &casualty.record, log, reason)).await?,
+            None => None,
+        };
         let quarantine = settings.quarantine_topic.as_ref().filter(|_| casualty.is_invalid);
         let topic = quarantine.unwrap_or(&settings.dead_letter_topic);
         let letter = Draft::new(casualty, topic_id, settings);
-        if self
-            .insist(owner, topic, &at, || self.send_letter(owner, topic, &letter))
-            .await?
-            .is_some()
-        {
-            self.shared.update(|scheduler, now| match held {
-                Some(held) => scheduler.hold_confirmed(ticket, held, now),
-                None => scheduler.dead_letter_confirmed(ticket, now),
-            });
-            let Casualty { record, class, .. } = &letter.casualty;
-            settings.telemetry.count_dead_letter(class, &letter.partner().unwrap_or_default());
-            if self.deliveries.lets_through() {
-                let trace_id = dead_letter::trace_id(record);
-                let (partition, offset, class) = (at.partition, at.offset, &**class);
-                tracing::warn!(
-                    topic = at.topic,
-                    partition,
-                    offset,
-                    class,
-                    trace_id,
-                    "a record went to \"{topic}\" (one in 10 s is logged)"
-                );
-            }
-        }
-        Ok(())
+        let at = || letter.casualty.record.position().to_string();
+        let send = || self.send_letter(owner, topic, &letter);
+        Ok(self.insist(owner, topic, at, send).await?.map(|_| {
+            self.report(&letter, topic);
+            held.map_or(Confirmed::DeadLetter(ticket), |held| Confirmed::Hold(ticket, held))
+        }))
     }
 
-    /// Hands a record to the retry topic of this stage, unless there is none that can take it.
+    async fn hold(
+        &self,
+        owner: PartitionId,
+        record: &Record,
+        log: u32,
+        reason: HoldReason,
+    ) -> Result<Option<HeldRecord>, Error> {
+        let hold = holds::start_of(&self.shared.settings, record, log, reason);
+        let at = || record.position().to_string();
+        let kept_at = self.insist(owner, &hold.topic, at, || self.hold_producer.send(&hold)).await?;
+        Ok(kept_at.map(|kept_at| HeldRecord { offset: record.offset(), kept_at, reason }))
+    }
+
+    fn report(&self, letter: &Draft, topic: &str) {
+        let Casualty { record, class, .. } = &letter.casualty;
+        let telemetry = &self.shared.settings.telemetry;
+        telemetry.count_dead_letter(class, &letter.partner().unwrap_or_default());
+        if self.deliveries.lets_through() {
+            tracing::warn!(
+                topic = record.topic(),
+                partition = record.partition(),
+                offset = record.offset(),
+                class = &**class,
+                trace_id = dead_letter::trace_id(record),
+                "a record went to \"{topic}\" (one in 10 s is logged)"
+            );
+        }
+    }
+
+    /// Hands a record to the retry topic of this stage, and says whether there is one that took it.
     async fn postpone(
         &self,
-        ticket: Ticket,
+        owner: PartitionId,
         casualty: &Casualty<Record>,
         topic_id: u32,
         stage: usize,
-    ) -> Result<bool, Error> {
+    ) -> Result<Option<bool>, Error> {
         let (settings, record) = (&self.shared.settings, &casualty.record);
-        let Some(delay) = settings.topic_delays.get(stage - 1) else { return Ok(false) };
+        let Some(delay) = settings.topic_delays.get(stage - 1) else { return Ok(Some(false)) };
         let due_at = now_ms() + delay.as_millis() as i64;
         let (attempts, outcome_unknown) = (record.attempt(), casualty.outcome_unknown);
         let mut origin = Origin::new(&settings.group, record, topic_id, 0);
         origin.retry = Some(Postponement { stage, due_at, attempts, outcome_unknown });
         let copy = origin.carry(record, settings.retry_topic(record.topic(), stage));
         let send = || async {
-            let sent = self.send(ticket.partition, record, copy.clone()).await;
+            let sent = self.send(owner, record, &copy).await;
             sent.map(|_| true).or_else(|why| if why.is_unfit() { Ok(false) } else { Err(why) })
         };
-        let has_fitted =
-            self.insist(ticket.partition, &copy.topic, record.position(), send).await?;
-        if has_fitted == Some(true) {
-            self.shared.update(|scheduler, now| scheduler.retry_confirmed(ticket, now));
-        }
-        Ok(has_fitted != Some(false))
+        let at = || record.position().to_string();
+        self.insist(owner, &copy.topic, at, send).await
     }
 
     /// Sends as much of the record as the topic has room for.
@@ -227,22 +241,17 @@ impl Courier {
             Payload::Reference => Extent::PositionOnly,
         };
         loop {
-            let sent =
-                self.send(owner, &letter.casualty.record, letter.to(topic, settings, extent)).await;
-            match (sent, extent.smaller()) {
+            let output = letter.to(topic, settings, extent);
+            match (self.send(owner, &letter.casualty.record, &output).await, extent.smaller()) {
                 (Err(SendError::TooLarge), Some(smaller)) => extent = smaller,
                 (sent, _) => return sent,
             }
         }
     }
 
-    async fn deliver_receipts(
-        self: Arc<Self>,
-        receipts: Receipts,
-        records: Vec<Record>,
-    ) -> Result<(), Error> {
+    async fn deliver_receipts(&self, receipts: Receipts, records: Vec<Record>) -> Delivered {
         let (settings, owner) = (&self.shared.settings, receipts.partition);
-        let Some(assignment) = self.shared.assignment(owner) else { return Ok(()) };
+        let Some(assignment) = self.shared.assignment(owner) else { return Ok(None) };
         let was_letter = |&(at, record): &(usize, &Record)| match record.comeback() {
             Some(_) => record.replay().is_some(),
             None => receipts.lifted.contains(&at),
@@ -257,18 +266,17 @@ impl Courier {
             events.sort_by_key(|event| (event.action as u8, event.why.is_some()));
             let outputs = review::announcements(&topic, &events);
             let send =
-                || try_join_all(outputs.iter().map(|it| self.send(owner, together[0], it.clone())));
-            self.insist(owner, &topic, "the outcome of a replay", send).await?;
+                || try_join_all(outputs.iter().map(|it| self.send(owner, together[0], it)));
+            self.insist(owner, &topic, || "the outcome of a replay".into(), send).await?;
         }
         let ends = Vec::from_iter(
             receipts.lifted.iter().map(|&at| holds::end_of(settings, &records[at], assignment.log)),
         );
         if let Some(first) = ends.first() {
             let send = || try_join_all(ends.iter().map(|end| self.hold_producer.send(end)));
-            self.insist(owner, &first.topic, "the end of a hold", send).await?;
+            self.insist(owner, &first.topic, || "the end of a hold".into(), send).await?;
         }
         // The scheduler drops it if the partition has left, which is when one of those gave up.
-        self.shared.update(|scheduler, now| scheduler.receipts_confirmed(receipts, now));
-        Ok(())
+        Ok(Some(Confirmed::Receipts(receipts.into())))
     }
 }

@@ -7,8 +7,7 @@ use std::time::Instant;
 
 use crossbeam::utils::CachePadded;
 use parking_lot::{Mutex, MutexGuard};
-use ractor::ActorRef;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 use weirline_core::{Casualty, Effect, FailureKind, PartitionId, Scheduler, Time};
 
@@ -21,7 +20,9 @@ use super::pulse::Pulse;
 use super::releaser::Releases;
 use super::retry_actor::RetryMessage;
 use super::stage::Stage;
-use crate::calls::pool::{Pool, Summons};
+use crate::calls::board::Board;
+use crate::calls::pool::Pool;
+use crate::calls::roster::Summons;
 use crate::calls::threads::Threads;
 use crate::kafka::watch::Survey;
 use crate::kafka::{TopicPartition, properties};
@@ -33,10 +34,12 @@ pub(crate) struct Shared {
     pub(crate) settings: Settings,
     /// The poll loop never takes this lock, so nothing that a handler does can delay it.
     pub(crate) pool: CachePadded<Mutex<Pool>>,
+    /// Taken after the pool, where both are needed.
+    pub(crate) board: CachePadded<Mutex<Board>>,
     pub(crate) threads: Threads,
     pub(crate) lease: Mutex<Lease>,
     pub(crate) stop: CancellationToken,
-    pub(crate) publisher: OnceLock<ActorRef<Publish>>,
+    pub(crate) publisher: OnceLock<mpsc::UnboundedSender<Publish>>,
     /// Has the surveyor ask the brokers now.
     pub(crate) survey_now: Notify,
     /// Bytes in mailboxes, in the scheduler, and staged for a transaction.
@@ -71,6 +74,7 @@ impl Shared {
         Self {
             pool: Mutex::new(Pool::new(settings.policy, Stage::new(settings.memory, held.clone())))
                 .into(),
+            board: Mutex::new(Board::new(settings.policy.concurrency)).into(),
             client: Client::new(settings.clone()),
             releases: Releases::default(),
             voided: Notify::new(),
@@ -119,30 +123,36 @@ impl Shared {
         let mut pool = self.pool.lock();
         let now = self.now();
         let result = change(&mut pool.scheduler, now);
-        let summons = pool.summon(now);
-        self.release(pool, summons);
+        let has_work = pool.scheduler.has_work(now);
+        self.release(pool);
+        if has_work {
+            let summons = self.board.lock().offer();
+            self.summon(summons);
+        }
         result
     }
 
     /// Unlocks the pool, and carries out what was decided under the lock.
     #[inline]
-    pub(crate) fn release(
-        self: &Arc<Self>,
-        mut pool: MutexGuard<'_, Pool>,
-        summons: Option<Summons>,
-    ) {
+    pub(crate) fn release(&self, mut pool: MutexGuard<'_, Pool>) {
         let effects = pool.scheduler.take_effects();
         drop(pool);
+        effects.into_iter().for_each(|effect| self.carry_out(effect));
+    }
+
+    /// Not to be called under the board's lock.
+    #[inline]
+    pub(crate) fn summon(self: &Arc<Self>, summons: Option<Summons>) {
         match summons {
             None => {}
-            Some(Summons::Wake(waker)) => waker.wake(),
+            // It fails only once the worker's runtime has been shut down.
+            Some(Summons::Wake(worker)) => _ = worker.send(()),
             Some(Summons::Hire(badge)) => {
                 if let Err(error) = self.threads.hire(self.clone(), badge) {
                     self.fail(Error::Internal(format!("no thread for the handler: {error}")));
                 }
             }
         }
-        effects.into_iter().for_each(|effect| self.carry_out(effect));
     }
 
     /// A send fails only if the actor has ended, with its partition or with the engine.
@@ -201,7 +211,7 @@ impl Shared {
     }
 
     fn publish(&self, message: Publish) {
-        let _ = self.publisher.get().map(|actor| actor.cast(message));
+        let _ = self.publisher.get().map(|publisher| publisher.send(message));
     }
 
     /// Notes that the group knew this member at `at`.
@@ -228,9 +238,12 @@ impl Shared {
         self.assignments.lock().remove(&id);
         let mut pool = self.pool.lock();
         pool.scheduler.remove(id);
-        let cancelled = pool.cancel_overdue(self.now(), self.threads.can_cancel());
-        self.release(pool, None);
-        cancelled.into_iter().for_each(std::task::Waker::wake);
+        let mut board = self.board.lock();
+        pool.cancel_overdue(&mut board, self.now(), self.threads.can_cancel());
+        let summons = board.offer();
+        drop(board);
+        self.release(pool);
+        self.summon(summons);
     }
 
     /// Has source partitions, and all that share their lanes, start over from their last commits.

@@ -106,18 +106,19 @@ impl Producer {
 
     /// Waits for the broker's acknowledgement, and gives the offset.
     pub(crate) async fn send(&self, output: &Output) -> Result<i64, SendError> {
-        let with_others = self.road.read().await;
-        let sent = self.send_once(output).await;
-        drop(with_others);
-        match sent {
+        let with_others = match self.road.try_read() {
+            Ok(with_others) => with_others,
+            Err(_) => Box::pin(self.road.read()).await,
+        };
+        match self.send_once(output).await {
             // The broker refuses whole batches, so a neighbour may have been the cause.
-            Err(SendError::TooLarge | SendError::Invalid(_) | SendError::Unconfirmed) => {
-                self.telemetry.repeated_sends.fetch_add(1, Relaxed);
-                let _alone = self.road.write().await;
-                self.send_once(output).await
-            }
-            sent => sent,
+            Err(SendError::TooLarge | SendError::Invalid(_) | SendError::Unconfirmed) => {}
+            sent => return sent,
         }
+        drop(with_others);
+        self.telemetry.repeated_sends.fetch_add(1, Relaxed);
+        let _alone = Box::pin(self.road.write()).await;
+        self.send_once(output).await
     }
 
     pub(crate) async fn send_events(
@@ -135,12 +136,12 @@ impl Producer {
     }
 
     async fn send_once(&self, output: &Output) -> Result<i64, SendError> {
-        let queued = self.client.send_result(output.for_client()).map_err(|(why, _)| why);
+        let queued = self.client.send_result(output.for_client()).map_err(|(why, _)| Box::new(why));
         let report = match queued {
             Ok(delivery) => {
                 delivery.await.map_or(Err(KafkaError::Canceled), |it| it.map_err(|(why, _)| why))
             }
-            Err(why) => Err(why),
+            Err(why) => Err(*why),
         };
         let sent = stored_at(&self.client, report);
         sent.inspect_err(|_| _ = self.telemetry.failed_sends.fetch_add(1, Relaxed))

@@ -9,12 +9,14 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError;
 
 use crate::Problem;
+use crate::engine::fetch_wait;
 use crate::error::suggestion;
 use crate::settings::Settings;
 
 /// What the client spends on each queued record, beyond its bytes.
 pub(crate) const CLIENT_BYTES_PER_RECORD: usize = 400;
 
+const FETCH_WAIT: &str = "fetch.wait.max.ms";
 const DEFAULT_SESSION: Duration = Duration::from_secs(45);
 const DEFAULT_MAX_POLL: Duration = Duration::from_secs(300);
 
@@ -143,6 +145,10 @@ fn is_classic(settings: &Settings) -> bool {
         .is_none_or(|p| !p.eq_ignore_ascii_case("consumer"))
 }
 
+pub(crate) fn fixes_fetch_wait(settings: &Settings) -> bool {
+    consumer_property(settings, FETCH_WAIT).is_some()
+}
+
 pub(crate) fn max_poll_interval(settings: &Settings) -> Duration {
     milliseconds(settings, "max.poll.interval.ms").unwrap_or(DEFAULT_MAX_POLL)
 }
@@ -198,7 +204,7 @@ pub(crate) fn consumer(settings: &Settings, partitions: usize, is_distant: bool)
         ("message.max.bytes", fetch.min(1_000_000).to_string()),
         // The client wakes this often for each full queue. Many deep ones last longer.
         ("fetch.queue.backoff.ms", (memory / (12 << 20)).min(partitions).clamp(2, 10).to_string()),
-        ("fetch.wait.max.ms", "50".into()),
+        (FETCH_WAIT, fetch_wait::USUAL.as_millis().to_string()),
         ("topic.metadata.refresh.interval.ms", "10000".into()),
     ];
     if is_classic(settings) {
@@ -225,15 +231,19 @@ pub(crate) fn onlooker(settings: &Settings) -> ClientConfig {
 }
 
 pub(crate) fn producer(settings: &Settings) -> ClientConfig {
+    producer_with(settings, &[("linger.ms", "0")])
+}
+
+fn producer_with(settings: &Settings, own_defaults: &[(&str, &str)]) -> ClientConfig {
     let defaults = [
         ("enable.idempotence", "true"),
-        ("linger.ms", "0"),
         ("message.timeout.ms", "30000"),
         // The topic's own limit decides what fits.
         ("message.max.bytes", "1000000000"),
         ("partitioner", "murmur2_random"),
     ];
-    let mut config = client(settings, &defaults.map(|(k, v)| (k, v.into())), &BTreeMap::new());
+    let defaults = defaults.iter().chain(own_defaults).map(|&(name, value)| (name, value.into()));
+    let mut config = client(settings, &Vec::from_iter(defaults), &BTreeMap::new());
     config.set("acks", "all");
     config
 }
@@ -249,20 +259,14 @@ pub(crate) fn transaction_timeout(settings: &Settings) -> Duration {
 pub(crate) fn transactional_producer(settings: &Settings) -> ClientConfig {
     let random = || format!("{:016x}", fastrand::u64(..));
     let member = consumer_property(settings, "group.instance.id").map_or_else(random, String::from);
-    let mut config = producer(settings);
+    // A client that has started over from the bootstrap list waits for a coordinator that it has
+    // retired. This one is replaced after each failure, so it need not start over.
+    let defaults = [("linger.ms", "2"), ("metadata.recovery.strategy", "none")];
+    let mut config = producer_with(settings, &defaults);
     config.set("transactional.id", settings.transactional_id_prefix() + &member);
     config.set("transaction.timeout.ms", transaction_timeout(settings).as_millis().to_string());
     // The client then takes the transaction's, which is the most that it allows.
     config.remove("message.timeout.ms").remove("delivery.timeout.ms");
-    let is_set = |name| settings.properties.contains_key(name);
-    if !is_set("linger.ms") && !is_set("queue.buffering.max.ms") {
-        config.set("linger.ms", "2");
-    }
-    // A client that has started over from the bootstrap list waits for a coordinator that it has
-    // retired. This one is replaced after each failure, so it need not start over.
-    if !is_set("metadata.recovery.strategy") {
-        config.set("metadata.recovery.strategy", "none");
-    }
     config
 }
 

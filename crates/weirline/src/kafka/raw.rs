@@ -198,6 +198,21 @@ impl Drop for Message<'_> {
     }
 }
 
+/// Changes how long a running consumer's next fetches may wait for records.
+pub(crate) fn set_fetch_wait(consumer: &Consumer, wait: Duration) {
+    let (Ok(()), Ok(ms)) = (check_release(), CString::new(wait.as_millis().to_string())) else {
+        return;
+    };
+    let (name, mut why) = (c"fetch.wait.max.ms", [0; 256]);
+    // SAFETY: the client is alive, and owns its settings. librdkafka does not offer to change them,
+    // but in this release the call stores one aligned integer, which each fetch reads anew and only
+    // for itself. So a fetch that races with it takes either value, and both are valid.
+    unsafe {
+        let live = sys::rd_kafka_conf(consumer.client().native_ptr()).cast_mut();
+        sys::rd_kafka_conf_set(live, name.as_ptr(), ms.as_ptr(), why.as_mut_ptr(), why.len());
+    }
+}
+
 /// Asks for the memory at an address to be brought into the cache. Any address will do.
 #[inline]
 pub(crate) fn prefetch(address: usize) {
