@@ -57,6 +57,7 @@ pub(crate) fn post_bare(arguments: &Arguments) -> anyhow::Result<Value> {
     let (url, count): (reqwest::Url, _) = (arguments.url.parse()?, arguments.count);
     let post_all = |account| {
         let (client, url) = (client.clone(), url.clone());
+        let batch = arguments.batch;
         async move {
             while let id = NEXT.fetch_add(1, Relaxed)
                 && id < count
@@ -68,7 +69,7 @@ pub(crate) fn post_bare(arguments: &Arguments) -> anyhow::Result<Value> {
                 let request = client.post(url.clone()).header("content-type", "application/json");
                 request
                     .header("idempotency-key", id)
-                    .body(body)
+                    .body(if batch > 1 { body.repeat(batch) } else { body })
                     .send()
                     .await?
                     .error_for_status()?;
@@ -76,9 +77,10 @@ pub(crate) fn post_bare(arguments: &Arguments) -> anyhow::Result<Value> {
             anyhow::Ok(())
         }
     };
+    let started = std::time::Instant::now();
     tokio::runtime::Runtime::new()?.block_on(async {
         let loops: tokio::task::JoinSet<_> = (0..arguments.concurrency).map(post_all).collect();
         loops.join_all().await.into_iter().collect::<anyhow::Result<()>>()
     })?;
-    Ok(json!({}))
+    Ok(json!({ "seconds": started.elapsed().as_secs_f64() }))
 }

@@ -1,7 +1,6 @@
 //! Side-by-side benchmarks. `docs/performance.md` has the method and the results.
 
-// Unused dependencies are not looked for here. To name `mimalloc` would make it the allocator of
-// every pass.
+#![cfg_attr(not(test), warn(unused_crate_dependencies))]
 
 mod chart;
 pub mod compare;

@@ -72,6 +72,9 @@ pub(crate) struct Arguments {
     /// Seconds between scrapes of the metrics, or 0 for none
     #[arg(long, default_value_t = 1)]
     scrape_s: u64,
+    /// Records in each post
+    #[arg(long, default_value_t = 1)]
+    pub(crate) batch: usize,
     #[arg(long, default_value_t = 1)]
     members: usize,
     /// A client property to try, as `name=value`

@@ -54,6 +54,16 @@ impl Data {
         value.write_str(r#""}"#)
     }
 
+    /// The seconds that a file takes for as many bytes as the values have.
+    pub(super) fn write_to_file(&self) -> std::io::Result<f64> {
+        let (mut file, started) = (tempfile::tempfile()?, Instant::now());
+        let piece = vec![b'x'; self.bytes.max(64 << 10)];
+        for _ in 0..self.records as usize * self.bytes / piece.len() {
+            std::io::Write::write_all(&mut file, &piece)?;
+        }
+        Ok(started.elapsed().as_secs_f64())
+    }
+
     /// Fills a new topic, and also gives the bare producer's rate.
     pub(super) fn fill(&self, kafka: &Kafka) -> anyhow::Result<(String, f64)> {
         let topic = unique("bench-shape");

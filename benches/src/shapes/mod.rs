@@ -64,13 +64,17 @@ impl Topic {
                 let sink =
                     if settings.starts_with("sink") { "" } else { "sink.stdout.body = 'value'\n" };
                 let settings = settings.replace("FOLDER", &folder.path().to_string_lossy());
-                [rate(time_binary(brokers, topic, &format!("{sink}{settings}"))?), client]
+                let ours = time_binary(brokers, topic, &format!("{sink}{settings}"))?;
+                [ours, self.data.write_to_file()?].map(rate)
             }
             Way::Http => {
                 let server = HttpServer::start(|_| async { 204 });
                 let settings =
                     format!("sink.http.url = {:?}\nbatch.max_records = 100", server.url());
-                [rate(time_binary(brokers, topic, &settings)?), client]
+                let (url, posts) = (server.url(), self.data.records / 100);
+                let bare = format!("post bare --url {url} --count {posts} --batch 100");
+                let seconds = execute("pass", &bare)?["seconds"].as_f64().context("no time")?;
+                [time_binary(brokers, topic, &settings)?, seconds].map(rate)
             }
             Way::Kafka(delivery) => {
                 let target =

@@ -48,12 +48,14 @@ impl Sink {
         }
     }
 
-    /// Tells `engine` of the sink's ledger, if it keeps one.
-    pub(crate) fn with_its_ledger(&self, engine: Builder) -> Result<Builder, weirline::Error> {
+    /// Sets `engine` up for a batch handler that calls the sink's `write`, with its ledger if it
+    /// keeps one.
+    pub fn prepare(&self, engine: Builder) -> Result<Builder, weirline::Error> {
         match self {
+            Self::Http(sink) => Ok(sink.prepare(engine)),
             Self::Postgres(sink) => sink.prepare(engine),
             Self::Sqlite(sink) => sink.prepare(engine),
-            _ => Ok(engine),
+            Self::Kafka(_) | Self::Stdout(_) => Ok(engine),
         }
     }
 

@@ -99,11 +99,17 @@ impl Chunk {
         decode_headers(self.encoded_headers(index))
     }
 
-    /// Starts fetching a record, and the entries after its own, so that calls need not wait for memory.
+    /// Starts fetching a record, so that its call need not wait for memory.
     #[inline]
     pub(crate) fn prefetch(&self, index: usize) {
-        raw::prefetch(self.entries.as_ptr().wrapping_add(index + 4).addr());
         raw::prefetch(self.data.as_ptr().addr() + self.entries[index].start);
+    }
+
+    /// Keys are asked for in order, so this starts fetching a later one.
+    #[inline]
+    pub(crate) fn key_hash(&self, index: usize) -> Option<u64> {
+        raw::prefetch(self.entries.as_ptr().wrapping_add(index + 8).addr());
+        self.entries[index].key_hash()
     }
 
     /// A chunk with a copy of one record.

@@ -76,9 +76,9 @@ impl Member {
     /// Gives the engine the calls that the config's sink would have it make.
     fn prepare(&self, engine: Builder) -> std::result::Result<Builder, weirline::Error> {
         Ok(match (&self.sink, self.job.model) {
-            (Sink::Http(sink), _) => sink.prepare(engine),
-            (Sink::Postgres(sink), None) => sink.prepare(engine)?,
-            (Sink::Sqlite(sink), None) => sink.prepare(engine)?,
+            (Sink::Http(_), _) | (Sink::Postgres(_) | Sink::Sqlite(_), None) => {
+                self.sink.prepare(engine)?
+            }
             (Sink::Sqlite(_) | Sink::Stdout(_), _) if self.job.is_drill => {
                 engine.partition_concurrency(std::num::NonZeroUsize::MIN)
             }

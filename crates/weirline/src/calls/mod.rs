@@ -7,6 +7,7 @@ mod latency;
 pub(crate) mod pool;
 pub(crate) mod roster;
 pub(crate) mod seat;
+mod spares;
 pub(crate) mod threads;
 #[cfg(feature = "opentelemetry")]
 pub(crate) mod traces;

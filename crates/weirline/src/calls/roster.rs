@@ -136,6 +136,10 @@ impl Roster {
         std::mem::take(&mut self.has_moved)
     }
 
+    pub(super) fn present(&self) -> usize {
+        self.present
+    }
+
     /// Whether so many workers are blocked for good that no more are hired.
     pub(super) fn is_exhausted(&self) -> bool {
         self.idle.is_empty() && self.present >= self.most_present

@@ -12,6 +12,7 @@ use weirline_core::Time;
 use super::handler::Handler;
 use super::roster::Badge;
 use super::seat::{self, Joiner};
+use super::spares::{self, Spares};
 use super::worker::Worker;
 use crate::engine::shared::Shared;
 
@@ -23,6 +24,7 @@ const MOST_RUNTIMES: usize = 32;
 struct Watched {
     runtime: Runtime,
     probe: Option<(JoinHandle<()>, Time)>,
+    spares: Spares,
 }
 
 impl Watched {
@@ -30,7 +32,8 @@ impl Watched {
         let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2));
         let mut runtime = tokio::runtime::Builder::new_multi_thread();
         runtime.worker_threads(threads).thread_name("weirline-handler").enable_all();
-        Ok(Self { runtime: runtime.build()?, probe: None })
+        runtime.on_thread_park(spares::note_park);
+        Ok(Self { runtime: runtime.build()?, probe: None, spares: Spares::default() })
     }
 
     fn unanswered_since(&self) -> Option<Time> {
@@ -104,11 +107,18 @@ impl Threads {
         Ok(Health::Fine)
     }
 
+    /// `workers` is how many there are, if one of them does all the work.
+    pub(crate) fn review_spares(&self, workers: Option<usize>) {
+        self.with_runtime(|watched| watched.spares.review(&watched.runtime, workers));
+    }
+
     /// Forgets the probe in flight: the whole process stood still, not the runtime.
     pub(crate) fn thaw(&self) {
-        if let Some(watched) = self.crew.lock().as_mut().and_then(|crew| crew.runtimes.first_mut()) {
-            watched.probe = None;
-        }
+        self.with_runtime(|watched| watched.probe = None);
+    }
+
+    fn with_runtime(&self, change: impl FnOnce(&mut Watched)) {
+        self.crew.lock().as_mut().and_then(|crew| crew.runtimes.first_mut()).map(change);
     }
 
     /// Drops the handler and its tasks, without waiting long for threads that are blocked.

@@ -43,8 +43,10 @@ fn tick(shared: &Arc<Shared>, able_at: &mut Time) -> Result<bool, Error> {
         board.roster.note_lull();
     }
     let (exhausted, summons) = (!running && board.roster.is_exhausted(), board.summons());
+    let lone_worker_among = (has_moved && board.roster.is_quick()).then(|| board.roster.present());
     drop(board);
     shared.release(pool);
+    shared.threads.review_spares(lone_worker_among);
     shared.summon(summons);
 
     let health = if busy && !has_moved { shared.threads.probe(now) } else { Ok(Health::Fine) };

@@ -11,6 +11,7 @@ use weirline_core::{CallId, Time};
 use super::board::{Board, Job, Unbegun};
 use super::roster::Badge;
 use super::seat::{Bell, Joiner, Outcome};
+use super::spares;
 use crate::engine::shared::Shared;
 use crate::{Error, Record};
 
@@ -42,7 +43,10 @@ impl Worker {
         let mut tray = Tray::default();
         loop {
             match self.make_rounds(&mut tray) {
-                Pause::Yield => tokio::task::yield_now().await,
+                Pause::Yield => {
+                    spares::note_worker();
+                    tokio::task::yield_now().await;
+                }
                 Pause::Rest(summons) => {
                     let Ok(()) = summons.await else { return };
                 }

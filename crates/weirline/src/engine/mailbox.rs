@@ -99,7 +99,7 @@ impl weirline_core::Chunk for Held {
 
     #[inline]
     fn key_hash(&self, index: usize) -> Option<u64> {
-        self.chunk.entries[index].key_hash()
+        self.chunk.key_hash(index)
     }
 
     #[inline(always)]
