@@ -77,10 +77,9 @@ pub(crate) fn post_bare(arguments: &Arguments) -> anyhow::Result<Value> {
             anyhow::Ok(())
         }
     };
-    let started = std::time::Instant::now();
     tokio::runtime::Runtime::new()?.block_on(async {
         let loops: tokio::task::JoinSet<_> = (0..arguments.concurrency).map(post_all).collect();
         loops.join_all().await.into_iter().collect::<anyhow::Result<()>>()
     })?;
-    Ok(json!({ "seconds": started.elapsed().as_secs_f64() }))
+    Ok(json!({}))
 }

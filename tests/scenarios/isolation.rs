@@ -1,5 +1,8 @@
 //! P3 and P4: a bad record fails alone, and polling never stops.
 
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
 use std::thread::sleep;
 
 use weirline::{DeadLetterPolicy, Error, Failure, Record};
@@ -67,6 +70,49 @@ fn async_handlers_that_block_every_thread_hold_up_no_other_record() {
     blocking.set(false);
     assert!(rig.finish().is_empty());
     assert_eq!(running.stop().rebalances, 0);
+}
+
+/// While calls are quick, one worker starts many at once. One that blocks must not keep the others.
+#[test]
+fn calls_that_block_among_quick_ones_cost_no_other_record_an_attempt() {
+    for is_async in [true, false] {
+        let rig = Rig::new(1);
+        let word = |n| if n > 20_000 && n % 5000 == 7 { "block" } else { "good" };
+        rig.send(&rig.messages(40_000, 40_000, |n| word(n).into()));
+        let (checker, blocking) = (rig.checker.clone(), Switch::new(true));
+        let handler = move |record: Record| {
+            while is(&record, "block") && blocking.is_on() {
+                sleep(ms(10));
+            }
+            checker.begin([place(&record)]).applied();
+            if record.attempt() == 1 { Ok(()) } else { Err(Failure::fatal("a second attempt")) }
+        };
+        let running = Running::start(rig.engine().timeout(ms(600_000)), async move |engine| {
+            if !is_async {
+                return engine.run_blocking(handler).await;
+            }
+            let handler = Arc::new(handler);
+            let sometimes_later = move |record: Record| {
+                let handler = handler.clone();
+                async move {
+                    let mut waits = record.offset() % 3 == 0;
+                    poll_fn(|context| {
+                        context.waker().wake_by_ref();
+                        if std::mem::take(&mut waits) { Poll::Pending } else { Poll::Ready(()) }
+                    })
+                    .await;
+                    handler(record)
+                }
+            };
+            engine.run(sometimes_later).await
+        });
+
+        let status = running.until("all but the four", |status| status.applied == 39_996);
+        assert_eq!((status.in_flight, status.failed_calls), (4, 0));
+        blocking.set(false);
+        assert!(rig.finish().is_empty());
+        running.stop();
+    }
 }
 
 #[test]

@@ -195,7 +195,7 @@ fn letters_are_found_by_each_filter_and_shown_and_exported_as_text() {
         ] {
             assert_eq!(count(filter), expected, "{filter}");
         }
-        for command in ["list", "discard --yes"] {
+        for command in ["list", "list --json", "summary", "discard --yes"] {
             let said = desk.expect(0, &format!("dlq {command} --class InvalidFeild"));
             assert_mentions(&said, &["no dead letter has the class", "\"InvalidField\""]);
         }

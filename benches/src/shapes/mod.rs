@@ -5,9 +5,11 @@ mod cases;
 mod data;
 mod tables;
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use parking_lot::Mutex;
 use tempfile::TempDir;
 use weirline_testkit::{Cluster, ClusterOptions, HttpServer, Kafka, Postgres, unique};
 
@@ -64,17 +66,27 @@ impl Topic {
                 let sink =
                     if settings.starts_with("sink") { "" } else { "sink.stdout.body = 'value'\n" };
                 let settings = settings.replace("FOLDER", &folder.path().to_string_lossy());
-                let ours = time_binary(brokers, topic, &format!("{sink}{settings}"))?;
-                [ours, self.data.write_to_file()?].map(rate)
+                // The first to write pays for fresh memory, which in a virtual machine is dear.
+                let bare = self.data.write_to_file().and_then(|_| self.data.write_to_file())?;
+                [time_binary(brokers, topic, &format!("{sink}{settings}"))?, bare].map(rate)
             }
             Way::Http => {
-                let server = HttpServer::start(|_| async { 204 });
+                let arrivals = Arc::new(Mutex::new(Vec::new()));
+                let noted = arrivals.clone();
+                let server = HttpServer::start(move |_| {
+                    noted.lock().push(Instant::now());
+                    async { 204 }
+                });
+                let first_to_last = || {
+                    let all = std::mem::take(&mut *arrivals.lock());
+                    rate((all[all.len() - 1] - all[0]).as_secs_f64())
+                };
                 let settings =
                     format!("sink.http.url = {:?}\nbatch.max_records = 100", server.url());
                 let (url, posts) = (server.url(), self.data.records / 100);
                 let bare = format!("post bare --url {url} --count {posts} --batch 100");
-                let seconds = execute("pass", &bare)?["seconds"].as_f64().context("no time")?;
-                [time_binary(brokers, topic, &settings)?, seconds].map(rate)
+                let bare = execute("pass", &bare).map(|_| first_to_last())?;
+                [time_binary(brokers, topic, &settings).map(|_| first_to_last())?, bare]
             }
             Way::Kafka(delivery) => {
                 let target =

@@ -82,8 +82,7 @@ pub(crate) fn report(path: &Path, options: &Options) -> Result<(), Exit> {
     }
     if !options.offline && !is_sample {
         let sink = config.sink.probe(&config.engine);
-        let engine =
-            if sink.is_ok() { config.sink.prepare(config.engine)? } else { config.engine };
+        let engine = if sink.is_ok() { config.sink.prepare(config.engine)? } else { config.engine };
         report.add_cluster(engine.inspect());
         match sink {
             Ok(message) => report.add(Level::Ok, "sink", message),

@@ -1,6 +1,7 @@
 //! A record's JSON, checked once and indexed, with every value still in its own spelling.
 
 use std::borrow::Cow;
+use std::hash::{BuildHasher, Hasher};
 use std::ops::Range;
 
 use jiff::Timestamp;
@@ -11,8 +12,8 @@ use weirline::{Failure, Record};
 use crate::timestamp::TimeRule;
 use crate::{DEEPEST_NESTING, Decimal, LARGEST_INPUT, TimeError};
 
-/// Up to this many names have their tags compared in pairs, which mostly settles it.
-const FEW_NAMES: usize = 24;
+/// Up to this many names have their tags compared, which mostly settles that none is there twice.
+const FEW_NAMES: usize = 256;
 
 /// The JSON types.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,10 +49,19 @@ struct Member {
 }
 
 /// Differs for most names, so that few have to be compared.
+#[inline]
 fn tag_of(name: &str) -> u32 {
-    let ends = name.as_bytes().first().zip(name.as_bytes().last());
-    ends.map_or(0, |(&first, &last)| {
-        u32::from_le_bytes([name.len() as u8, (name.len() >> 8) as u8, first, last])
+    let mut hasher = foldhash::fast::FixedState::default().build_hasher();
+    hasher.write(name.as_bytes());
+    (hasher.finish() >> 32) as u32
+}
+
+fn share_a_tag(members: &[Member]) -> bool {
+    let mut seen = [0u64; 16];
+    members.iter().enumerate().any(|(at, member)| {
+        let (word, bit) = (&mut seen[(member.tag >> 28) as usize], 1 << (member.tag % 64));
+        std::mem::replace(word, *word | bit) & bit != 0
+            && members[..at].iter().any(|it| (it.tag, it.object) == (member.tag, member.object))
     })
 }
 
@@ -138,11 +148,13 @@ impl<'a> Document<'a> {
     pub fn get_in_turn(&self, path: &str, place: &mut usize) -> Option<Value<'a>> {
         let (members, wanted) = (&self.index.members[..], (tag_of(path), self.index.root.0));
         let is_it = |it: &Member| (it.tag, it.object) == wanted && is_named(self.text, it, path);
-        let Some(ahead) = members.iter().skip(*place).position(is_it) else {
-            return self.get(path);
+        let (before, after) = members.split_at(members.len().min(*place));
+        let ahead = after.iter().position(is_it).map(|ahead| before.len() + ahead);
+        let Some(found) = ahead.or_else(|| before.iter().position(is_it)) else {
+            return path.contains('.').then(|| self.get(path)).flatten();
         };
-        *place += ahead + 1;
-        Some(self.value_at(members[*place - 1].value))
+        *place = found + 1;
+        Some(self.value_at(members[found].value))
     }
 
     /// As [`get`](Self::get), but a field that is missing or null is a rejection.
@@ -215,7 +227,7 @@ impl<'a> Value<'a> {
     /// A whole number in any spelling, such as `1e2` or `"1.00"`.
     #[inline]
     pub fn integer(self) -> Option<i128> {
-        self.raw.parse().ok().or_else(|| self.decimal()?.scaled(0))
+        self.raw.parse::<i64>().ok().map(i128::from).or_else(|| self.decimal()?.scaled(0))
     }
 
     /// A boolean, or a string that spells one.
@@ -260,6 +272,7 @@ fn name_of<'a>(text: &'a str, member: &Member) -> Cow<'a, str> {
     unquoted(&text[member.name.0 as usize - 1..=member.name.1 as usize])
 }
 
+#[inline]
 fn is_named(text: &str, member: &Member, name: &str) -> bool {
     // Undoing an escape always makes a name shorter.
     let written = &text.as_bytes()[member.name.range()];
@@ -330,15 +343,11 @@ impl Scan<'_> {
         }
         let members = &self.members[first_member..];
         let own = || members.iter().filter(|member| member.object == object);
-        let shares_tag = |(at, member): (usize, &Member)| {
-            members[..at].iter().any(|earlier| earlier.tag == member.tag)
+        let has_twins = (members.len() > FEW_NAMES || share_a_tag(members)) && {
+            let mut seen =
+                foldhash::HashSet::with_capacity_and_hasher(own().count(), Default::default());
+            !own().all(|member| seen.insert(name_of(self.text, member)))
         };
-        let has_twins = (members.len() > FEW_NAMES || members.iter().enumerate().any(shares_tag))
-            && {
-                let mut seen =
-                    foldhash::HashSet::with_capacity_and_hasher(own().count(), Default::default());
-                !own().all(|member| seen.insert(name_of(self.text, member)))
-            };
         if has_twins { Err(Stop::Twice) } else { Ok(()) }
     }
 }

@@ -205,6 +205,7 @@ impl Endpoint {
                 if form == Body::Value {
                     require_json(records)?;
                 }
+                body.reserve(records.iter().map(|it| it.value().map_or(0, <[u8]>::len) + 2).sum());
                 for record in records {
                     body.push(if body.is_empty() { b'[' } else { b',' });
                     match form {

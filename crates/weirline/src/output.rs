@@ -3,10 +3,8 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use rdkafka::producer::FutureRecord;
 
 use crate::chunk::{add_header, decode_headers};
-use crate::kafka::raw;
 use crate::{Header, Record};
 
 /// A record to write to a topic on the engine's cluster. A key goes to the partition that Java's
@@ -75,17 +73,6 @@ impl Output {
     pub(crate) fn size(&self) -> usize {
         [&self.key, &self.value].into_iter().flatten().map(Bytes::len).sum::<usize>()
             + self.headers.len()
-    }
-
-    pub(crate) fn for_client(&self) -> FutureRecord<'_, [u8], [u8]> {
-        FutureRecord {
-            topic: &self.topic,
-            partition: self.partition,
-            key: self.key.as_deref(),
-            payload: self.value.as_deref(),
-            timestamp: self.timestamp,
-            headers: (!self.headers.is_empty()).then(|| raw::owned_headers(self.headers())),
-        }
     }
 }
 

@@ -107,16 +107,10 @@ impl Which {
     /// A class that is mistyped would otherwise look like one that is dealt with.
     fn note_unknown_class(&self, recovery: &Recovery) -> Result<(), Exit> {
         let Some(class) = &self.class else { return Ok(()) };
-        let summary = |class| {
-            recovery.summary(&Selection {
-                class,
-                states: State::ALL.into(),
-                ..Selection::default()
-            })
-        };
-        if summary(Some(class.clone()))?.groups.is_empty() {
-            let known =
-                BTreeSet::from_iter(summary(None)?.groups.into_iter().map(|it| it.error_class));
+        let all =
+            recovery.summary(&Selection { states: State::ALL.into(), ..Selection::default() })?;
+        let known = BTreeSet::from_iter(all.groups.into_iter().map(|group| group.error_class));
+        if all.more_groups == 0 && !known.contains(class) {
             eprintln!("note: no dead letter has the class {class:?}. The store has {known:?}");
         }
         Ok(())

@@ -94,16 +94,19 @@ pub(super) fn list(recovery: &Recovery, options: &List) -> Result<(), Exit> {
             break;
         }
     }
+    let is_empty = rows.is_empty();
     if options.json {
         terminal::print_json(&objects)?;
-    } else if rows.is_empty() {
+    } else if is_empty {
         eprintln!("No dead letters match.");
-        options.which.note_unknown_class(recovery)?;
     } else {
         terminal::print(&terminal::table(
             [">id", "state", ">age", "class", "partner", "record", "error"],
             rows,
         ))?;
+    }
+    if is_empty {
+        options.which.note_unknown_class(recovery)?;
     }
     if after.is_some() {
         eprintln!("note: these are the newest {limit}; --limit lists more, and `dlq export` all");
@@ -113,6 +116,9 @@ pub(super) fn list(recovery: &Recovery, options: &List) -> Result<(), Exit> {
 
 pub(super) fn summary(recovery: &Recovery, options: &List) -> Result<(), Exit> {
     let summary = recovery.summary(&options.which.to_view())?;
+    if summary.groups.is_empty() {
+        options.which.note_unknown_class(recovery)?;
+    }
     if options.json {
         terminal::print_json(&summary)?;
         return note_if_stale(recovery);

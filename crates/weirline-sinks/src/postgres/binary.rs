@@ -33,6 +33,7 @@ impl ToSql for Parameter<'_> {
     to_sql_checked!();
 }
 
+#[inline]
 pub(super) fn put_with_length(kind: &Type, cell: &Cell<'_>, out: &mut BytesMut) {
     let at = out.len();
     out.put_i32(-1);
@@ -43,6 +44,7 @@ pub(super) fn put_with_length(kind: &Type, cell: &Cell<'_>, out: &mut BytesMut) 
     }
 }
 
+#[inline(always)]
 pub(super) fn put(kind: &Type, cell: &Cell<'_>, out: &mut BytesMut) {
     match (cell, kind) {
         (Cell::Null | Cell::Default, _) => {}

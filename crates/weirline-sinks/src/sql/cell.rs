@@ -167,6 +167,11 @@ impl Type {
             {
                 Ok(Cell::Text(value.text()))
             }
+            (Self::Integer { bits: 64 }, Input::Json(value))
+                if let Ok(number) = value.raw().parse() =>
+            {
+                Ok(Cell::Integer(number))
+            }
             _ => self.fit_any(input),
         }
     }

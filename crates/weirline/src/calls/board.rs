@@ -80,7 +80,16 @@ pub(crate) struct Board {
 impl Board {
     pub(crate) fn new(concurrency: usize) -> Self {
         let (unbegun, ended, has_offer, places, marks, vacant, woken) = Default::default();
-        Self { roster: Roster::new(concurrency), unbegun, ended, has_offer, places, marks, vacant, woken }
+        Self {
+            roster: Roster::new(concurrency),
+            unbegun,
+            ended,
+            has_offer,
+            places,
+            marks,
+            vacant,
+            woken,
+        }
     }
 
     pub(super) fn needs_worker(&self) -> bool {

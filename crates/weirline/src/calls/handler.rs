@@ -77,7 +77,10 @@ where
     const BLOCKS: bool = false;
 
     #[inline]
-    fn call(&self, batch: &mut Vec<Record>) -> impl Future<Output = Answer> + Send + use<F, Fut, I> {
+    fn call(
+        &self,
+        batch: &mut Vec<Record>,
+    ) -> impl Future<Output = Answer> + Send + use<F, Fut, I> {
         let (record, refusals) = (only(batch), self.1.clone());
         self.0(record.clone()).and_then(move |outputs| {
             let stage = |output| {

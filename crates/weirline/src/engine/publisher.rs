@@ -66,7 +66,10 @@ impl Publisher {
     }
 
     /// The scheduler bounds what is in `inbox`, and on its way.
-    pub(crate) async fn serve(self, mut inbox: mpsc::UnboundedReceiver<Publish>) -> Result<(), Error> {
+    pub(crate) async fn serve(
+        self,
+        mut inbox: mpsc::UnboundedReceiver<Publish>,
+    ) -> Result<(), Error> {
         let deliver = |errand| match errand {
             Publish::DeadLetter(ticket, casualty) => {
                 Either::Left(self.deliver_letter(ticket, casualty))
@@ -185,7 +188,8 @@ impl Publisher {
     ) -> Result<Option<HeldRecord>, Error> {
         let hold = holds::start_of(&self.shared.settings, record, log, reason);
         let at = || record.position().to_string();
-        let kept_at = self.insist(owner, &hold.topic, at, || self.hold_producer.send(&hold)).await?;
+        let kept_at =
+            self.insist(owner, &hold.topic, at, || self.hold_producer.send(&hold)).await?;
         Ok(kept_at.map(|kept_at| HeldRecord { offset: record.offset(), kept_at, reason }))
     }
 
@@ -265,8 +269,7 @@ impl Publisher {
                 Vec::from_iter(together.iter().map(|it| ReviewEvent::receipt(it, now)));
             events.sort_by_key(|event| (event.action as u8, event.why.is_some()));
             let outputs = review::announcements(&topic, &events);
-            let send =
-                || try_join_all(outputs.iter().map(|it| self.send(owner, together[0], it)));
+            let send = || try_join_all(outputs.iter().map(|it| self.send(owner, together[0], it)));
             self.insist(owner, &topic, || "the outcome of a replay".into(), send).await?;
         }
         let ends = Vec::from_iter(

@@ -1,6 +1,7 @@
 //! Everything that talks to the Kafka client.
 
 pub(crate) mod context;
+mod delivery;
 pub(crate) mod inspection;
 pub(crate) mod letterbox;
 pub(crate) mod needs;

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::join_all;
-use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
-use rdkafka::producer::future_producer::Delivery;
-use rdkafka::producer::{FutureProducer, Producer as _};
+use rdkafka::error::KafkaError;
+use rdkafka::producer::Producer as _;
 use tokio::sync::RwLock;
 
 use super::context::Context;
+use super::delivery::{Client, Delivery};
 use super::properties;
 use crate::settings::Settings;
 use crate::telemetry::Telemetry;
@@ -18,16 +18,14 @@ use crate::{Error, Output, ReviewEvent, review};
 /// The client copies each record, so this bounds what is held twice.
 pub(crate) const MOST_IN_FLIGHT: u32 = 8192;
 
-pub(crate) type Client = FutureProducer<Context>;
-
 #[derive(Clone, Debug, thiserror::Error)]
 pub(crate) enum SendError {
     #[error("the record is larger than the topic allows")]
     TooLarge,
     #[error("the topic does not accept the record: {0}")]
-    Invalid(KafkaError),
+    Invalid(Box<KafkaError>),
     #[error("{0}")]
-    Refused(KafkaError),
+    Refused(Box<KafkaError>),
     #[error("the broker has not confirmed the record")]
     Unconfirmed,
     #[error("the Kafka producer has failed for good: {0}")]
@@ -39,26 +37,6 @@ impl SendError {
     pub(crate) fn is_unfit(&self) -> bool {
         matches!(self, Self::TooLarge | Self::Invalid(_))
     }
-}
-
-/// The offset at which a record was stored.
-pub(crate) fn stored_at(client: &Client, report: KafkaResult<Delivery>) -> Result<i64, SendError> {
-    use RDKafkaErrorCode::{
-        InvalidRecord, InvalidTimestamp, MessageBatchTooLarge, MessageSizeTooLarge,
-    };
-    let error = match report {
-        Ok(delivery) if delivery.offset >= 0 => return Ok(delivery.offset),
-        // The client takes a batch that was refused for stored once the next one is. That is
-        // wrong if the broker had no record of this producer, as on its first write.
-        Ok(_) => return Err(SendError::Unconfirmed),
-        Err(error) => error,
-    };
-    Err(match (client.client().fatal_error(), error.rdkafka_error_code()) {
-        (Some((_, why)), _) => SendError::Fatal(why),
-        (_, Some(MessageSizeTooLarge | MessageBatchTooLarge)) => SendError::TooLarge,
-        (_, Some(InvalidRecord | InvalidTimestamp)) => SendError::Invalid(error),
-        _ => SendError::Refused(error),
-    })
 }
 
 pub(crate) struct Producer {
@@ -136,14 +114,7 @@ impl Producer {
     }
 
     async fn send_once(&self, output: &Output) -> Result<i64, SendError> {
-        let queued = self.client.send_result(output.for_client()).map_err(|(why, _)| Box::new(why));
-        let report = match queued {
-            Ok(delivery) => {
-                delivery.await.map_or(Err(KafkaError::Canceled), |it| it.map_err(|(why, _)| why))
-            }
-            Err(why) => Err(*why),
-        };
-        let sent = stored_at(&self.client, report);
-        sent.inspect_err(|_| _ = self.telemetry.failed_sends.fetch_add(1, Relaxed))
+        let sent = async { Delivery::start(&self.client, output)?.stored_at(&self.client).await };
+        sent.await.inspect_err(|_| _ = self.telemetry.failed_sends.fetch_add(1, Relaxed))
     }
 }

@@ -11,7 +11,8 @@ use rdkafka::producer::Producer as _;
 use rdkafka::{ClientConfig, TopicPartitionList};
 
 use super::context::Context;
-use super::producer::{self, Client, MOST_IN_FLIGHT, SendError};
+use super::delivery::{Client, Delivery};
+use super::producer::{MOST_IN_FLIGHT, SendError};
 use super::properties;
 use crate::settings::Settings;
 use crate::{Error, Output};
@@ -163,24 +164,13 @@ fn send(client: &Client, outputs: &[&Output]) -> Vec<(usize, SendError)> {
             && in_flight.len() < 4 * MOST_IN_FLIGHT as usize
             && let Some((place, output)) = unsent.next()
         {
-            match client.send_result(output.for_client()) {
+            match Delivery::start(client, output) {
                 Ok(delivery) => in_flight.push_back((place, delivery)),
-                Err((error, _))
-                    if error.rdkafka_error_code()
-                        == Some(RDKafkaErrorCode::MessageSizeTooLarge) =>
-                {
-                    failures.push((place, SendError::TooLarge));
-                }
-                Err((error, _)) => failures.push((place, SendError::Refused(error))),
+                Err(why) => failures.push((place, why)),
             }
         }
         let Some((place, delivery)) = in_flight.pop_front() else { return failures };
-        let report = pollster::block_on(delivery).map_err(|_| SendError::Unconfirmed);
-        failures.extend(
-            report
-                .and_then(|report| producer::stored_at(client, report.map_err(|(why, _)| why)))
-                .err()
-                .map(|why| (place, why)),
-        );
+        failures
+            .extend(pollster::block_on(delivery.stored_at(client)).err().map(|why| (place, why)));
     }
 }
