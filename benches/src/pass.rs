@@ -53,6 +53,9 @@ pub(crate) struct Arguments {
     pub(crate) count: u64,
     #[arg(long, default_value_t = 0)]
     work_ms: u64,
+    /// Each call computes for this long
+    #[arg(long, default_value_t = 0)]
+    compute_us: u64,
     /// How much less to ask of tokio's timer, which overshoots
     #[arg(long, default_value_t = 1000)]
     trim_us: u64,
@@ -237,6 +240,14 @@ async fn run(arguments: &Arguments) -> anyhow::Result<Value> {
             };
             // Jitter takes a tenth off on average.
             engine.retry_backoff(Duration::from_millis(111)).run(handler).await?;
+        }
+        _ if let compute @ 1.. = arguments.compute_us => {
+            let handler = move |record: Record| async move {
+                let until = Instant::now() + Duration::from_micros(compute);
+                while Instant::now() < until {}
+                handle_at_once(&record)
+            };
+            engine.run(handler).await?;
         }
         _ if arguments.skew => return run_skewed(engine, meter, work).await,
         _ => {

@@ -30,9 +30,12 @@ pub(crate) enum Summons {
 pub(crate) struct Roster {
     hired: u64,
     retired_below: u64,
+    /// Without the retired, which may be stranded on a runtime that is blocked.
     present: usize,
     most_present: usize,
     idle: Vec<(Badge, oneshot::Sender<()>)>,
+    /// These come back by themselves.
+    yielding: Vec<Badge>,
     /// The worker that will be at the board in a moment, so that no other need be summoned.
     expected: Option<Badge>,
     /// Since the last review.
@@ -49,6 +52,7 @@ impl Roster {
             present: 0,
             most_present: concurrency + concurrency.max(LEAST_GIVEN_UP_CAP),
             idle: Vec::new(),
+            yielding: Vec::new(),
             expected: None,
             was_expected_anew: false,
             has_moved: false,
@@ -85,6 +89,10 @@ impl Roster {
     }
 
     pub(super) fn summon(&mut self) -> Option<Summons> {
+        if let Some(badge) = self.yielding.pop() {
+            self.expect(badge);
+            return None;
+        }
         if self.is_closed() || self.is_exhausted() {
             return None;
         }
@@ -101,6 +109,7 @@ impl Roster {
 
     /// Says whether there is a round for this worker, or another one takes them all.
     pub(super) fn arrive(&mut self, badge: Badge) -> bool {
+        self.yielding.retain(|&other| other != badge);
         let is_awaited = self.expected.is_none_or(|expected| expected == badge);
         if is_awaited {
             self.expect(badge);
@@ -114,6 +123,10 @@ impl Roster {
         self.expected.take_if(|expected| *expected == badge);
     }
 
+    pub(super) fn note_yield(&mut self, badge: Badge) {
+        self.yielding.extend((self.expected != Some(badge)).then_some(badge));
+    }
+
     /// The worker is to end if the answer is an error.
     pub(super) fn rest(&mut self, badge: Badge) -> oneshot::Receiver<()> {
         let (wake, woken) = oneshot::channel();
@@ -124,7 +137,7 @@ impl Roster {
 
     pub(super) fn leave(&mut self, badge: Badge) {
         self.excuse(badge);
-        self.present -= 1;
+        self.present -= usize::from(!self.is_retired(badge));
     }
 
     /// Stops waiting for a worker that has not come since the last review: a call blocks its thread.
@@ -153,7 +166,7 @@ impl Roster {
     /// Has every present worker end after its step.
     pub(super) fn retire_all(&mut self) {
         (self.retired_below, self.expected) = (self.retired_below.max(self.hired), None);
-        self.idle.clear();
+        (self.present, self.idle, self.yielding) = Default::default();
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -188,6 +201,28 @@ mod tests {
             roster.note_round(99, Duration::ZERO);
             assert!(round < 2 || !roster.is_quick());
         }
+    }
+
+    #[test]
+    fn workers_that_take_turns_on_a_thread_hire_no_more() {
+        let mut roster = Roster::new(64);
+        let pair = [hire(&mut roster), hire(&mut roster)];
+        roster.note_yield(pair[0]);
+        for badge in pair.into_iter().cycle().skip(1).take(9) {
+            assert!(roster.arrive(badge));
+            roster.excuse(badge);
+            assert!(roster.summon().is_none());
+            roster.note_yield(badge);
+        }
+        assert_eq!(roster.present(), 2);
+    }
+
+    #[test]
+    fn workers_that_are_stranded_and_retired_leave_room_for_new_ones() {
+        let mut roster = Roster::new(64);
+        assert_eq!(std::iter::from_fn(|| roster.summon()).count(), 64 + 256);
+        roster.retire_all();
+        hire(&mut roster);
     }
 
     #[test]

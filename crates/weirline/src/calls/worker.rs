@@ -74,6 +74,7 @@ impl Worker {
             } else if !board.needs_worker() {
                 return Pause::Rest(board.roster.rest(self.badge));
             } else if is_tired {
+                board.roster.note_yield(self.badge);
                 return Pause::Yield;
             }
             // As many again as have begun, so that calls which have waited get their turn.
