@@ -59,16 +59,16 @@ impl Extent {
 }
 
 /// A dead letter on its way to the topic.
-pub(crate) struct Draft {
-    pub(crate) casualty: Casualty<Record>,
+pub(crate) struct Draft<'a> {
+    pub(crate) casualty: &'a Casualty<Record>,
     topic_id: u32,
     failed_at: Timestamp,
     /// As the screen names it.
     partner: Option<String>,
 }
 
-impl Draft {
-    pub(crate) fn new(casualty: Casualty<Record>, topic_id: u32, settings: &Settings) -> Self {
+impl<'a> Draft<'a> {
+    pub(crate) fn new(casualty: &'a Casualty<Record>, topic_id: u32, settings: &Settings) -> Self {
         // The record may be here because it makes the screen panic.
         let ask = AssertUnwindSafe(|| settings.screen.as_ref()?.partner(&casualty.record));
         let partner = catch_unwind(ask).ok().flatten();
@@ -89,7 +89,7 @@ impl Draft {
         self.partner.clone().or_else(|| self.casualty.record.header("x-partner-id").map(text))
     }
 
-    fn headers<'a>(&'a self, settings: &Settings, extent: Extent) -> Vec<u8> {
+    fn headers(&self, settings: &Settings, extent: Extent) -> Vec<u8> {
         let record = &self.casualty.record;
         let keeps_headers = extent != Extent::PositionOnly;
         let renamed = |header: Header<'a>| match clashes(header.name) {
@@ -124,7 +124,7 @@ impl Draft {
         extent: Extent,
         text: &mut String,
     ) -> [Option<Range<usize>>; OWN_HEADERS.len()] {
-        let Casualty { record, class, message, outcome_unknown, .. } = &self.casualty;
+        let Casualty { record, class, message, outcome_unknown, .. } = self.casualty;
         let replay_count = record.replay().map_or(0, Replay::round);
         let mut put = |value: &dyn Display| {
             let start = text.len();

@@ -33,7 +33,7 @@ impl ToSql for Parameter<'_> {
     to_sql_checked!();
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn put_with_length(kind: &Type, cell: &Cell<'_>, out: &mut BytesMut) {
     let at = out.len();
     out.put_i32(-1);

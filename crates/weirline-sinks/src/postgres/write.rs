@@ -63,16 +63,19 @@ struct CopyRows {
 impl CopyRows {
     /// Nothing if there are no rows, or they differ in which columns take their defaults.
     fn encode(table: &Table, records: &[Record], chosen: &[bool]) -> Result<Option<Self>, Failure> {
-        let (mut given, mut is_uniform) = (None::<Vec<bool>>, true);
+        let (mut given, mut is_uniform) = (None::<(Vec<bool>, i16)>, true);
         let (mut pieces, mut piece) = (Vec::new(), BytesMut::from(COPY_SIGNATURE));
         table.for_each_change(records, chosen, |(Change::Write(row) | Change::Delete(row))| {
-            let given = given.get_or_insert_with(|| row.iter().map(Cell::is_given).collect());
-            is_uniform &= row.iter().map(Cell::is_given).eq(given.iter().copied());
-            piece.put_i16(given.iter().filter(|&&is_given| is_given).count() as i16);
-            for (column, cell) in
-                table.columns.iter().zip(&*row).filter(|(_, cell)| cell.is_given())
-            {
-                put_with_length(&column.kind, cell, &mut piece);
+            let (given, width) = given.get_or_insert_with(|| {
+                let given = row.iter().map(Cell::is_given);
+                (given.clone().collect(), given.filter(|&is_given| is_given).count() as i16)
+            });
+            piece.put_i16(*width);
+            for ((column, cell), &is_given) in table.columns.iter().zip(&*row).zip(&*given) {
+                is_uniform &= cell.is_given() == is_given;
+                if is_given {
+                    put_with_length(&column.kind, cell, &mut piece);
+                }
             }
             if piece.len() >= COPY_PIECE {
                 pieces.push(
@@ -83,7 +86,7 @@ impl CopyRows {
         })?;
         piece.put_i16(-1);
         pieces.push(piece.freeze());
-        Ok(given.filter(|_| is_uniform).map(|given| Self { given, pieces }))
+        Ok(given.filter(|_| is_uniform).map(|(given, _)| Self { given, pieces }))
     }
 
     async fn send(self, client: &Client, table: &Table) -> Result<usize, Error> {

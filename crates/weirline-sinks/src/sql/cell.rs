@@ -1,6 +1,7 @@
 //! Turns a value into what a column stores: exactly, or not at all.
 
 use std::borrow::Cow;
+use std::iter::once_with;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
@@ -158,25 +159,30 @@ fn keeps(nanoseconds: i32, places: u32) -> Result<(), Misfit> {
 }
 
 impl Type {
-    /// The commonest cases are decided in the caller, which saves copying the result.
+    /// Adds a cell to a row. The commonest are made in place, which saves copying them.
     #[inline(always)]
-    pub(crate) fn fit<'a>(&self, input: Input<'a>) -> Result<Cell<'a>, Misfit> {
+    pub(crate) fn append<'a>(
+        &self,
+        input: Input<'a>,
+        row: &mut Vec<Cell<'a>>,
+    ) -> Result<(), Misfit> {
         match (self, input) {
             (Self::Text(None), Input::Json(value))
                 if value.kind() == Kind::String && value.ruled_timestamp().is_none() =>
             {
-                Ok(Cell::Text(value.text()))
+                row.extend(once_with(|| Cell::Text(value.text())));
             }
             (Self::Integer { bits: 64 }, Input::Json(value))
                 if let Ok(number) = value.raw().parse() =>
             {
-                Ok(Cell::Integer(number))
+                row.extend(once_with(|| Cell::Integer(number)));
             }
-            _ => self.fit_any(input),
+            _ => row.push(self.fit(input)?),
         }
+        Ok(())
     }
 
-    fn fit_any<'a>(&self, input: Input<'a>) -> Result<Cell<'a>, Misfit> {
+    pub(crate) fn fit<'a>(&self, input: Input<'a>) -> Result<Cell<'a>, Misfit> {
         if matches!(input, Input::Json(value) if value.kind() == Kind::Null) {
             return Ok(Cell::Null);
         }

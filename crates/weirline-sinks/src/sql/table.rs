@@ -233,24 +233,22 @@ impl Table {
                 _ => Self::input(column, source, record, document.as_ref())?,
             };
             has_content |= matches!(input, Some(Input::Json(_)));
-            let cell = match input {
+            match input {
                 Some(input) => {
-                    column.kind.fit(input).map_err(|misfit| misfit.in_column(&column.name))?
+                    column.kind.append(input, cells).map_err(|why| why.in_column(&column.name))?
                 }
-                None if column.has_default => Cell::Default,
-                None => Cell::Null,
-            };
+                None => cells.push(if column.has_default { Cell::Default } else { Cell::Null }),
+            }
             let is_needed = self.options.mode == Mode::Upsert
                 && (self.options.version.as_ref() == Some(&column.name)
                     || (column.is_key && !column.has_default));
-            if is_needed && matches!(cell, Cell::Null | Cell::Default) {
+            if is_needed && matches!(cells.last(), Some(Cell::Null | Cell::Default)) {
                 return Err(Failure::reject(format!(
                     "{}: an upsert needs it, and it is missing or null",
                     column.name
                 ))
                 .class("MissingField"));
             }
-            cells.push(cell);
         }
         if !has_content && self.sources.iter().any(|source| matches!(source, Source::Field(_))) {
             return Err(Failure::reject(format!(

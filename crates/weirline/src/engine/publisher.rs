@@ -1,13 +1,12 @@
 //! Publishes dead letters, holds, retries and the receipts of replays, and settles a record only
 //! when the broker confirms.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::{Either, try_join_all};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 use weirline_core::{Casualty, HeldRecord, HoldReason, PartitionId, Receipts, Ticket};
 
@@ -26,7 +25,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(2);
 const SETTLED_AT_ONCE: usize = 256;
 
 pub(crate) enum Publish {
-    DeadLetter(Ticket, Casualty<Record>),
+    DeadLetter(Ticket, Box<Casualty<Record>>),
     Receipts(Receipts, Vec<Record>),
 }
 
@@ -79,10 +78,16 @@ impl Publisher {
             }
         };
         let errands = stream::poll_fn(|context| inbox.poll_recv(context));
-        let delivered = errands.map(deliver).buffer_unordered(usize::MAX);
-        let mut delivered = pin!(delivered.try_ready_chunks(SETTLED_AT_ONCE));
-        while let Some(together) = delivered.try_next().await.map_err(|failed| failed.1)? {
-            self.settle(together.into_iter().flatten());
+        let (mut delivered, mut together) =
+            (errands.map(deliver).buffer_unordered(usize::MAX), Vec::new());
+        while let Some(first) = delivered.try_next().await? {
+            together.extend(first);
+            while together.len() < SETTLED_AT_ONCE
+                && let Some(Some(next)) = delivered.next().now_or_never()
+            {
+                together.extend(next?);
+            }
+            self.settle(together.drain(..));
         }
         Ok(())
     }
@@ -147,7 +152,11 @@ impl Publisher {
         self.shared.settings.telemetry.repeated_sends.fetch_add(1, Relaxed);
     }
 
-    async fn deliver_letter(&self, ticket: Ticket, mut casualty: Casualty<Record>) -> Delivered {
+    async fn deliver_letter(
+        &self,
+        ticket: Ticket,
+        mut casualty: Box<Casualty<Record>>,
+    ) -> Delivered {
         let (settings, owner) = (&self.shared.settings, ticket.partition);
         let Some(log) = self.shared.assignment(owner).map(|it| it.log) else { return Ok(None) };
         let topic_id = casualty.record.comeback().map_or(log, Replay::topic_id);
@@ -170,7 +179,7 @@ impl Publisher {
         };
         let quarantine = settings.quarantine_topic.as_ref().filter(|_| casualty.is_invalid);
         let topic = quarantine.unwrap_or(&settings.dead_letter_topic);
-        let letter = Draft::new(casualty, topic_id, settings);
+        let letter = Draft::new(&casualty, topic_id, settings);
         let at = || letter.casualty.record.position().to_string();
         let send = || self.send_letter(owner, topic, &letter);
         Ok(self.insist(owner, topic, at, send).await?.map(|_| {
@@ -193,8 +202,8 @@ impl Publisher {
         Ok(kept_at.map(|kept_at| HeldRecord { offset: record.offset(), kept_at, reason }))
     }
 
-    fn report(&self, letter: &Draft, topic: &str) {
-        let Casualty { record, class, .. } = &letter.casualty;
+    fn report(&self, letter: &Draft<'_>, topic: &str) {
+        let Casualty { record, class, .. } = letter.casualty;
         let telemetry = &self.shared.settings.telemetry;
         telemetry.count_dead_letter(class, &letter.partner().unwrap_or_default());
         if self.deliveries.lets_through() {
@@ -237,7 +246,7 @@ impl Publisher {
         &self,
         owner: PartitionId,
         topic: &str,
-        letter: &Draft,
+        letter: &Draft<'_>,
     ) -> Result<i64, SendError> {
         let settings = &self.shared.settings;
         let mut extent = match settings.payload {

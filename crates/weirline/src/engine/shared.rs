@@ -162,7 +162,7 @@ impl Shared {
                 if let Some(tenure) = casualty.record.tenure() {
                     tenure.note_dead_letter(casualty.record.offset());
                 }
-                self.publish(Publish::DeadLetter(ticket, casualty));
+                self.publish(Publish::DeadLetter(ticket, casualty.into()));
             }
             Effect::Receipts(receipts, records) => {
                 self.publish(Publish::Receipts(receipts, records))
