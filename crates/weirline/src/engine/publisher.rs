@@ -49,7 +49,7 @@ pub(crate) struct Publisher {
     deliveries: Throttle,
 }
 
-// What few letters need is boxed, as a flood of them is mostly the cost of allocating its futures.
+// The steps that few letters take are boxed, to keep each letter's future cheap to allocate.
 impl Publisher {
     pub(crate) fn new(shared: &Arc<Shared>) -> Result<Self, Error> {
         let settings = &shared.settings;
