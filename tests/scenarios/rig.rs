@@ -309,9 +309,14 @@ impl Rig {
         commits.into_iter().map(|commit| commit.map_or(-1, |(offset, _)| offset)).collect()
     }
 
+    /// Gives up only when they stand still, as a long backlog may take any time on a busy machine.
     #[track_caller]
     pub(crate) fn wait_for_commits(&self, expected: &[i64]) {
-        wait_until(&format!("commits of {expected:?}"), || self.committed() == expected);
+        let mut seen = self.committed();
+        while seen != expected {
+            let what = format!("commits of {expected:?}, after {seen:?}");
+            seen = wait_for(&what, || Some(self.committed()).filter(|now| *now != seen));
+        }
     }
 
     #[track_caller]

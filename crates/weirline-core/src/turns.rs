@@ -78,17 +78,21 @@ impl Turns {
         self.open_line().is_some()
     }
 
-    /// The next partition in line. Its turn is good if [`Self::confirm`] agrees.
+    /// The next partition in line, which is to [take its turn](Self::take_turn).
     #[inline]
     pub(crate) fn next(&mut self) -> Option<(usize, usize)> {
         let line = self.open_line()?;
         Some((self.lines[line].pop_front()?, line))
     }
 
+    /// Gives how many calls it may start in a row.
     #[inline]
-    pub(crate) fn confirm(&self, seat: &mut Seat, line: usize) -> bool {
+    pub(crate) fn take_turn(&self, seat: &mut Seat, line: usize) -> usize {
         seat.in_line[line] = false;
-        line == ABOVE_SHARE || seat.running < self.share
+        match line {
+            BELOW_SHARE => self.share.saturating_sub(seat.running).min(self.limit - self.running),
+            _ => 1,
+        }
     }
 
     #[inline]

@@ -107,7 +107,9 @@ impl Run {
     fn play(&mut self, seconds: u64) -> Counts {
         let (end, mut counts) = (self.now + Time::from_secs(seconds), Counts::default());
         loop {
-            while let Some(call) = self.scheduler.start_call(self.now) {
+            let mut calls = Vec::new();
+            self.scheduler.start_calls(usize::MAX, self.now, |call| calls.push(call));
+            for call in calls {
                 counts.records += self.scheduler.records(call).len();
                 match &mut self.queue {
                     _ if self.serving < self.capacity => self.serve(call),

@@ -67,7 +67,7 @@ impl Calls {
 }
 
 impl<C: Chunk> Scheduler<C> {
-    /// Whether [`Self::start_call`] is worth trying.
+    /// Whether [`Self::start_calls`] is worth trying.
     pub fn has_work(&self, now: Time) -> bool {
         self.may_start_calls(now) && self.turns.has_next()
     }
@@ -77,23 +77,26 @@ impl<C: Chunk> Scheduler<C> {
         now < self.member_until && self.pace.as_ref().is_none_or(|pace| now >= pace.until)
     }
 
-    /// Starts a call on some [records](Self::records).
-    pub fn start_call(&mut self, now: Time) -> Option<CallId> {
-        if !self.may_start_calls(now) {
-            return None;
-        }
-        loop {
-            let (index, line) = self.turns.next()?;
-            let partition = &mut self.partitions[index];
-            let may_start = self.turns.confirm(&mut partition.seat, line)
-                && partition.wants_call()
-                && partition.has_room(&self.policy)
-                && partition.held_until(&self.policy).is_none_or(|until| until <= now);
-            let call = may_start.then(|| self.start_in(index, now)).flatten();
-            self.reconsider(index, now);
-            if call.is_some() {
-                return call;
+    /// Starts up to `most` calls, each on some [records](Self::records).
+    pub fn start_calls(&mut self, mut most: usize, now: Time, mut started: impl FnMut(CallId)) {
+        while most > 0
+            && self.may_start_calls(now)
+            && let Some((index, line)) = self.turns.next()
+        {
+            let turn = self.turns.take_turn(&mut self.partitions[index].seat, line);
+            for _ in 0..turn.min(most) {
+                let partition = &self.partitions[index];
+                let may_start = self.may_start_calls(now)
+                    && partition.wants_call()
+                    && partition.has_room(&self.policy)
+                    && partition.held_until(&self.policy).is_none_or(|until| until <= now);
+                let Some(call) = may_start.then(|| self.start_in(index, now)).flatten() else {
+                    break;
+                };
+                started(call);
+                most -= 1;
             }
+            self.reconsider(index, now);
         }
     }
 
@@ -162,17 +165,17 @@ impl<C: Chunk> Scheduler<C> {
         heads.for_each(|(records, slot)| records.warm(slot));
     }
 
-    /// The assignment that a call belongs to and when it started, unless it has been finished.
-    #[inline]
-    pub fn origin_of(&self, call: CallId) -> Option<(PartitionId, Time)> {
-        self.calls.running(call).map(|call| (call.partition, call.started_at))
-    }
-
-    /// Ends a call. A success gives how many of its records were skipped rather than applied. A
-    /// batch that failed is taken to have applied none.
-    pub fn finish_call(&mut self, id: CallId, outcome: Result<usize, Box<Fault>>, now: Time) {
-        let Some(call) = self.calls.running(id) else { return };
-        self.totals.retries += u64::from(call.is_retry);
+    /// Ends a call, and gives its assignment and its start, unless it had ended already. A success
+    /// tells how many of its records were skipped rather than applied. A batch that failed is taken
+    /// to have applied none.
+    pub fn finish_call(
+        &mut self,
+        id: CallId,
+        outcome: Result<usize, Box<Fault>>,
+        now: Time,
+    ) -> Option<(PartitionId, Time)> {
+        let &Call { partition, started_at, is_retry, .. } = self.calls.running(id)?;
+        self.totals.retries += u64::from(is_retry);
         if self.pace.is_some() || self.tuner.is_some() {
             self.regulate(id.index, &outcome, now);
         }
@@ -183,6 +186,7 @@ impl<C: Chunk> Scheduler<C> {
                 this.call_failed(&call, *fault, now);
             }
         });
+        Some((partition, started_at))
     }
 
     /// Ends a call that the handler was never given. It counts as no attempt.

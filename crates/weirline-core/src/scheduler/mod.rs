@@ -93,7 +93,7 @@ struct Assigned<C> {
 /// Decides for all partitions of one group member.
 ///
 /// After any call that takes `&mut self`, the driver carries out [`Self::take_effects`], and
-/// calls [`Self::start_call`] while [`Self::has_work`].
+/// calls [`Self::start_calls`] while [`Self::has_work`].
 pub struct Scheduler<C: Chunk> {
     policy: Policy,
     partitions: Slab<Assigned<C>>,

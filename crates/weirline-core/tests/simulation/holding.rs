@@ -236,7 +236,8 @@ impl Run {
     fn answer(&mut self, id: CallId, items: &[Item]) {
         if items.iter().any(|item| self.bad.contains(&item.offset())) {
             let fault = Fault::new(FailureKind::Reject, Cause::Answer, "simulated");
-            return self.scheduler.finish_call(id, Err(fault.into()), Time::ZERO);
+            self.scheduler.finish_call(id, Err(fault.into()), Time::ZERO);
+            return;
         }
         for item in items {
             let earlier = self.logs[SOURCE][..item.offset()].iter().filter(|it| it.key == item.key);
@@ -257,7 +258,9 @@ impl Run {
     }
 
     fn settle_down(&mut self) {
-        while let Some(id) = self.scheduler.start_call(Time::ZERO) {
+        let mut calls = Vec::new();
+        self.scheduler.start_calls(usize::MAX, Time::ZERO, |call| calls.push(call));
+        for id in calls {
             let items = Vec::from_iter(self.scheduler.records(id));
             let is_beside = |job: &Job| matches!(job, Job::Call(_, others) if others.iter().any(|other| items.iter().any(|it: &Item| it.key == other.key)));
             assert!(!self.jobs.iter().any(is_beside), "{items:?} started beside a call of its key");

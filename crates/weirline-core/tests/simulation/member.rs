@@ -292,13 +292,15 @@ impl World {
         }
         self.carry_out_effects(who);
         while self.members[who].scheduler.has_work(self.now) {
-            match self.members[who].scheduler.start_call(self.now) {
-                Some(call) if self.takes_back && self.rng.u8(..) < 8 => {
+            let (most, mut calls) = (self.rng.usize(1..5), Vec::new());
+            self.members[who].scheduler.start_calls(most, self.now, |call| calls.push(call));
+            for call in calls {
+                if self.takes_back && self.rng.u8(..) < 8 {
                     self.members[who].unbegun.push(call);
                     self.later(who, 1..20, Task::Watchdog);
+                } else {
+                    self.start(who, call);
                 }
-                Some(call) => self.start(who, call),
-                None => {}
             }
             self.carry_out_effects(who);
         }
@@ -439,11 +441,8 @@ impl World {
         };
         let (Some(call), Some(partition)) = (call, partition) else {
             // A late answer, which the scheduler must drop.
-            return member.scheduler.finish_call(
-                id,
-                outcome.map(|()| 0).map_err(Box::new),
-                self.now,
-            );
+            member.scheduler.finish_call(id, outcome.map(|()| 0).map_err(Box::new), self.now);
+            return;
         };
         let needs_receipt = self.is_guest(partition);
         let member = &mut self.members[who];

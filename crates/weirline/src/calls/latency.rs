@@ -25,10 +25,12 @@ impl Latencies {
         Self { current: new(), previous: new(), turned_at: Time::ZERO, earlier: (0, 0.0) }
     }
 
-    #[inline]
-    pub(crate) fn add(&mut self, took: Duration) {
-        self.current
-            .saturating_record(took.as_secs() * 1_000_000 + u64::from(took.subsec_micros()));
+    /// Counts calls that started together, and have ended now.
+    pub(crate) fn add(&mut self, (started_at, calls): (Time, u64), now: Time) {
+        if calls > 0 {
+            let took = now.saturating_sub(started_at).as_micros() as u64;
+            self.current.saturating_record_n(took, calls);
+        }
     }
 
     fn totals(&self) -> (u64, f64) {

@@ -20,6 +20,7 @@ pub(crate) struct Pool {
     pub(crate) stage: Stage,
     pub(crate) latency: Latencies,
     policy: Policy,
+    /// Not their deadlines: after a freeze, calls that are long overdue still get their grace.
     cancelled_at: foldhash::HashMap<CallId, Time>,
 }
 
@@ -36,9 +37,7 @@ impl Pool {
 
     /// `started` must be empty.
     pub(super) fn start(&mut self, most: usize, started: &mut Unbegun, now: Time) {
-        let calls = std::iter::from_fn(|| Some((self.scheduler.start_call(now)?, 0)));
-        started.calls.extend(calls.take(most));
-        // Apart, as counting a reference waits for all that the scheduler has yet to write.
+        self.scheduler.start_calls(most, now, |call| started.calls.push_back((call, 0)));
         for (call, count) in &mut started.calls {
             let records = self.scheduler.records(*call);
             *count = records.len();
@@ -51,20 +50,26 @@ impl Pool {
         if ended.len() > 1 && self.scheduler.running() >= CROWD {
             self.scheduler.warm(ended.iter().map(|(call, _)| *call));
         }
+        let mut alike = (now, 0);
         for (call, outcome) in ended.drain(..) {
-            // It is unknown if it was given up, and counted as timed out.
-            let Some((owner, started_at)) = self.scheduler.origin_of(call) else { continue };
-            let outcome = match outcome {
-                Outcome::Done(skipped) => Ok(skipped),
-                Outcome::Emitted(mut outputs) => {
-                    outputs.drain(..).for_each(|output| self.stage.add(owner, output));
-                    Ok(0)
-                }
-                Outcome::Failed(fault) => Err(fault),
+            let (outcome, outputs) = match outcome {
+                Outcome::Done(skipped) => (Ok(skipped), None),
+                Outcome::Emitted(outputs) => (Ok(0), Some(outputs)),
+                Outcome::Failed(fault) => (Err(fault), None),
             };
-            self.scheduler.finish_call(call, outcome, now);
-            self.latency.add(now.saturating_sub(started_at));
+            // It is unknown if it was given up, and counted as timed out.
+            let Some((owner, started_at)) = self.scheduler.finish_call(call, outcome, now) else {
+                continue;
+            };
+            if let Some(mut outputs) = outputs {
+                outputs.drain(..).for_each(|output| self.stage.add(owner, output));
+            }
+            if started_at != alike.0 {
+                self.latency.add(std::mem::replace(&mut alike, (started_at, 0)), now);
+            }
+            alike.1 += 1;
         }
+        self.latency.add(alike, now);
     }
 
     /// Brings the scheduler up to date without a worker, as those may be blocked.

@@ -109,7 +109,7 @@ async fn serve(shared: &Arc<Shared>) -> Result<(), Error> {
     };
     let (settings, planned) = (&shared.settings, Arc::new(plan.partitions));
     let refused = |error| Error::Kafka(format!("the consumer cannot start: {error}"));
-    let config = properties::consumer(settings, planned.len(), plan.is_distant);
+    let config = properties::consumer(settings, plan.reach);
     let connect = |shared: &Shared| Context::connect(&shared.settings, config, Some(CONSUMER));
     let Some(consumer) = shared.stop.run_until_cancelled(blocking(shared, connect)).await else {
         return Ok(());

@@ -10,6 +10,7 @@ use super::TopicPartition;
 use super::inspection::Inspector;
 use super::needs::Purpose;
 use super::offsets::{self, Commit, NO_EPOCH};
+use super::properties::Reach;
 use crate::engine::guests::PrivateTopics;
 use crate::settings::Settings;
 use crate::time::Throttle;
@@ -18,7 +19,7 @@ use crate::{Client, Error, Failure, LedgerPosition, PartitionStart, Position, St
 /// What a run sets out from.
 pub(crate) struct Plan {
     pub(crate) partitions: Vec<PartitionStart>,
-    pub(crate) is_distant: bool,
+    pub(crate) reach: Reach,
 }
 
 /// Blocks.
@@ -84,7 +85,8 @@ pub(crate) fn prepare(
         sources.iter().flat_map(|name| private_topics.of(settings, name)).collect();
     found.partitions.extend(inspector.starts(&guests, Start::Earliest)?);
     let is_distant = sources.into_iter().next().is_some_and(|name| inspector.is_distant(name));
-    Ok(Plan { partitions: found.partitions, is_distant })
+    let reach = Reach { partitions: found.partitions.len(), brokers: found.brokers, is_distant };
+    Ok(Plan { partitions: found.partitions, reach })
 }
 
 /// How far a sink says that it has come.

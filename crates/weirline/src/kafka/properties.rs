@@ -182,23 +182,32 @@ fn client(
     config
 }
 
-/// `partitions` is how many the topics have, as this member may get them all.
-pub(crate) fn consumer(settings: &Settings, partitions: usize, is_distant: bool) -> ClientConfig {
+/// What a consumer reads from. One member may get all of it.
+#[derive(Clone, Copy)]
+pub(crate) struct Reach {
+    pub(crate) partitions: usize,
+    pub(crate) brokers: usize,
+    pub(crate) is_distant: bool,
+}
+
+pub(crate) fn consumer(settings: &Settings, reach: Reach) -> ClientConfig {
+    let Reach { partitions, brokers, is_distant } = reach;
     // A partition's own queue. It has room for more than one fetch even among very many, because
     // the client leaves a partition whose queue is full out of its next long poll.
     let memory = settings.memory.min(1 << 30);
     let queue = (memory / 8 * 3 / partitions.max(1)).clamp(memory / 32, memory / 8);
     let size = |name| consumer_property(settings, name).and_then(|bytes| bytes.parse().ok());
-    // One fetch is on its way to a broker at a time, so a long way takes larger ones.
-    let (of_memory, of_queue) = if is_distant { (24, 4) } else { (64, 8) };
-    let tuned =
-        (memory / of_memory).clamp(16 << 10, 16 << 20).max(size("message.max.bytes").unwrap_or(0));
+    // One fetch is on its way to each broker at a time. So they share an allowance, and a long way
+    // takes more of a partition.
+    let of_partition = queue / if is_distant { 4 } else { 8 };
+    let tuned = (memory / 24 / brokers.max(1)).max(of_partition).clamp(16 << 10, 16 << 20);
+    let tuned = tuned.max(size("message.max.bytes").unwrap_or(0));
     let fetch = size("fetch.max.bytes").unwrap_or(tuned).max(1 << 10);
     let mut defaults = vec![
         ("check.crcs", "true".into()),
         ("queued.min.messages", (queue / CLIENT_BYTES_PER_RECORD).max(1).to_string()),
         ("queued.max.messages.kbytes", (queue / 4 / 1024).max(1).to_string()),
-        ("max.partition.fetch.bytes", (queue / of_queue).clamp(1 << 10, fetch).to_string()),
+        ("max.partition.fetch.bytes", of_partition.clamp(1 << 10, fetch).to_string()),
         ("fetch.max.bytes", fetch.to_string()),
         // The client wants it no larger than a fetch. It limits requests, not fetched records.
         ("message.max.bytes", fetch.min(1_000_000).to_string()),
@@ -225,7 +234,7 @@ pub(crate) fn consumer(settings: &Settings, partitions: usize, is_distant: bool)
 
 /// A consumer that never joins the group.
 pub(crate) fn onlooker(settings: &Settings) -> ClientConfig {
-    let mut config = consumer(settings, 1, false);
+    let mut config = consumer(settings, Reach { partitions: 1, brokers: 3, is_distant: false });
     config.remove("group.instance.id");
     config
 }
@@ -272,4 +281,19 @@ pub(crate) fn transactional_producer(settings: &Settings) -> ClientConfig {
 
 pub(crate) fn admin(settings: &Settings) -> ClientConfig {
     client(settings, &[], &BTreeMap::new())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn up_to_ten_brokers_put_no_more_bytes_on_their_way_than_one() {
+        let settings = Settings::new("brokers".into(), "group".into());
+        let on_their_way = |brokers| {
+            let config = consumer(&settings, Reach { partitions: 100, brokers, is_distant: false });
+            brokers * config.get("fetch.max.bytes").unwrap().parse::<usize>().unwrap()
+        };
+        assert!([3, 10].into_iter().all(|brokers| on_their_way(brokers) <= on_their_way(1)));
+    }
 }
