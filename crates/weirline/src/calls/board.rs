@@ -171,11 +171,13 @@ impl Board {
         }
     }
 
-    /// Wakes each call for which `verdict` gives a last step.
-    pub(super) fn cancel(&mut self, mut verdict: impl FnMut(CallId) -> Option<Step>) {
+    /// Wakes each call for which `verdict` gives a last step. That is told whether the call is still
+    /// in the step in which it was last woken.
+    pub(super) fn cancel(&mut self, mut verdict: impl FnMut(CallId, bool) -> Option<Step>) {
         for place in 0..self.places.len() {
-            if self.marks[place].state != State::Vacant
-                && let Some(step) = verdict(self.places[place].call)
+            let state = self.marks[place].state;
+            if state != State::Vacant
+                && let Some(step) = verdict(self.places[place].call, state == State::TakenAndWoken)
             {
                 self.marks[place].next_step = step;
                 self.mark_woken(place);

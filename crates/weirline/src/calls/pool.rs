@@ -10,7 +10,8 @@ use super::seat::{Outcome, Step, timeout_fault};
 use crate::engine::mailbox::Held;
 use crate::engine::stage::Stage;
 
-/// How long a cancelled call has to end, before its thread is taken to be blocked.
+/// How long a cancelled call may still answer, and how long one step of it may take before its
+/// thread is taken to be blocked.
 const GRACE: Duration = Duration::from_millis(250);
 /// With this many calls in flight, each has left the cache by the time that it ends.
 const CROWD: usize = 256;
@@ -20,8 +21,14 @@ pub(crate) struct Pool {
     pub(crate) stage: Stage,
     pub(crate) latency: Latencies,
     policy: Policy,
-    /// Not their deadlines: after a freeze, calls that are long overdue still get their grace.
-    cancelled_at: foldhash::HashMap<CallId, Time>,
+    cancelled: foldhash::HashMap<CallId, Cancelled>,
+}
+
+/// Neither is the call's deadline: after a freeze, one that is long overdue still gets its grace.
+#[derive(Clone, Copy)]
+struct Cancelled {
+    at: Time,
+    moved_at: Time,
 }
 
 impl Pool {
@@ -31,7 +38,7 @@ impl Pool {
             scheduler: Scheduler::new(policy, fastrand::u64(..)),
             latency: Latencies::new(),
             policy,
-            cancelled_at: Default::default(),
+            cancelled: Default::default(),
         }
     }
 
@@ -80,22 +87,72 @@ impl Pool {
         }
     }
 
-    /// Cancels overdue calls, and gives up those that do not heed that.
+    /// Cancels overdue calls, and gives up those that block their thread. One that only waits for a
+    /// worker keeps its lanes until it has been dropped, so that no retry runs beside it.
     pub(crate) fn cancel_overdue(&mut self, board: &mut Board, now: Time, can_cancel: bool) {
-        let (overdue, before) =
-            (self.scheduler.overdue(now), std::mem::take(&mut self.cancelled_at));
+        let (overdue, before) = (self.scheduler.overdue(now), std::mem::take(&mut self.cancelled));
         if overdue.is_empty() {
             return;
         }
         self.recall(board, now);
-        let since = |call| (call, before.get(&call).copied().unwrap_or(now));
-        self.cancelled_at = overdue.into_iter().map(since).collect();
-        board.cancel(|call| {
-            if now < *self.cancelled_at.get(&call)? + GRACE && can_cancel {
-                return Some(Step::CutOff);
+        let just_now = Cancelled { at: now, moved_at: now };
+        let known = |call| (call, before.get(&call).copied().unwrap_or(just_now));
+        self.cancelled = overdue.into_iter().map(known).collect();
+        let grace = if can_cancel { GRACE } else { Duration::ZERO };
+        board.cancel(|call, is_in_same_step| {
+            let cancelled = self.cancelled.get_mut(&call)?;
+            if !is_in_same_step {
+                cancelled.moved_at = now;
             }
-            self.scheduler.finish_call(call, Err(timeout_fault(&self.policy)), now);
-            Some(Step::Drop)
+            if now >= cancelled.moved_at + grace {
+                self.scheduler.finish_call(call, Err(timeout_fault(&self.policy)), now);
+            }
+            Some(if now < cancelled.at + grace { Step::CutOff } else { Step::Drop })
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::Pin;
+
+    use weirline_core::Checkpoint;
+
+    use super::super::seat::Advance;
+    use super::*;
+    use crate::Record;
+    use crate::chunk::ChunkWriter;
+    use crate::engine::mailbox::Mailbox;
+    use crate::settings::Settings;
+
+    struct Waiting;
+
+    impl Advance for Waiting {
+        fn advance(self: Pin<&mut Self>, _: Step, _: &mut Vec<Record>) -> Option<Outcome> {
+            None
+        }
+    }
+
+    #[test]
+    fn a_call_is_given_up_for_a_long_step_and_not_for_a_long_wait_for_one() {
+        let policy = Settings::new("brokers".into(), "group".into()).policy;
+        let (mut pool, mut board) =
+            (Pool::new(policy, Stage::new(0, Default::default())), Board::new(1));
+        let mut writer = ChunkWriter::with_capacity(1, 0);
+        writer.push(0, 0, None, None, &[]);
+        let chunk = Mailbox::new(Default::default()).hold(writer.finish("t".into(), 0).unwrap());
+        let partition = pool.scheduler.assign(Checkpoint::default(), Time::ZERO);
+        pool.scheduler.admit(partition, chunk, Time::ZERO);
+        pool.start(1, &mut board.unbegun, Time::ZERO);
+        let place = board.take(&mut Vec::new()).unwrap().place;
+        board.put_back(place, Box::pin(Waiting), None);
+
+        let mut running_after = |board: &mut Board, graces| {
+            pool.cancel_overdue(board, policy.timeout + GRACE * graces, true);
+            pool.scheduler.running()
+        };
+        assert_eq!([0, 1, 2].map(|graces| running_after(&mut board, graces)), [1; 3]);
+        assert!(board.take(&mut Vec::new()).unwrap().step == Step::Drop);
+        assert_eq!([3, 4].map(|graces| running_after(&mut board, graces)), [1, 0]);
     }
 }

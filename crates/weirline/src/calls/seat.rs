@@ -34,7 +34,7 @@ pub(super) enum Step {
     Resume,
     /// Take the answer if it has come, and otherwise drop the call.
     CutOff,
-    /// Its records may be running again by now, so it gets no further.
+    /// Its records may be running again by now, here or at another member, so it gets no further.
     Drop,
 }
 
