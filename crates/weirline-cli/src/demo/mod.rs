@@ -24,6 +24,8 @@ use crate::terminal;
 
 const PAYMENTS_PER_ACT: usize = 3000;
 const TIMEOUT: Duration = Duration::from_millis(700);
+/// The calls queue for one SQLite writer, and on a busy machine a longer queue would time out.
+const CONCURRENCY: usize = 16;
 const ATTEMPTS: u32 = 3;
 const OUTAGE: Duration = Duration::from_secs(3);
 
@@ -56,6 +58,7 @@ async fn tell_story(keep: bool) -> anyhow::Result<usize> {
         .topic(TOPIC)
         // The embedded broker holds up a first join under the classic protocol for 3 s.
         .consumer_property("group.protocol", "consumer")
+        .concurrency(CONCURRENCY)
         .timeout(TIMEOUT)
         .retry_attempts(ATTEMPTS)
         .retry_deadline(OUTAGE * 2 / 3)

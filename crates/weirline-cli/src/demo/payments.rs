@@ -78,7 +78,8 @@ struct Payment {
 /// A table of payments in a temporary SQLite file.
 pub(super) struct Books {
     checker: Checker,
-    writer: Mutex<Connection>,
+    /// A call that waits for this lock can be cancelled, and holds no thread.
+    writer: tokio::sync::Mutex<Connection>,
     /// Another program's connection, which causes the outage.
     other: Mutex<Connection>,
     pub(super) path: PathBuf,
@@ -131,7 +132,7 @@ impl Books {
         })
         .await;
 
-        let mut writer = self.writer.lock();
+        let mut writer = self.writer.lock().await;
         let transaction = writer
             .transaction_with_behavior(TransactionBehavior::Immediate)
             .map_err(SqliteLedger::classify)?;
