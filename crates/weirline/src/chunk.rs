@@ -128,10 +128,7 @@ impl Chunk {
 
 #[inline]
 fn take_number(rest: &mut &[u8]) -> Option<i32> {
-    let (number, width) = match rest.first()? {
-        &short @ ..0x80 if short % 2 == 0 => (i32::from(short / 2), 1),
-        _ => i32::decode_var(rest)?,
-    };
+    let (number, width) = i32::decode_var(rest)?;
     rest.split_off(..width).map(|_| number)
 }
 
