@@ -13,11 +13,10 @@ use super::handler::{Answer, Handler, Outputs};
 use crate::Record;
 use crate::engine::shared::Shared;
 use crate::failure::capped;
-use crate::kafka::raw;
+use crate::kafka::raw::{self, CACHE_LINE};
 use crate::screen::{self, Skipped};
 use crate::settings::FOREVER;
 
-const CACHE_LINE: usize = 64;
 const MOST_PREFETCHED: usize = 16 * CACHE_LINE;
 
 pub(super) enum Outcome {

@@ -18,6 +18,7 @@ use crate::chunk::{Chunk, ChunkWriter, decode_headers, encode_headers};
 use crate::kafka::offsets::NO_EPOCH;
 use crate::kafka::properties::CLIENT_BYTES_PER_RECORD;
 use crate::kafka::raw::{Message, Queue};
+use crate::kafka::returns::Returns;
 use crate::kafka::{Consumer, TopicPartition};
 use crate::replay::Origin;
 use crate::settings::FOREVER;
@@ -49,6 +50,7 @@ pub(crate) struct Feed {
     pub(crate) due_at: Option<Time>,
     pub(crate) unpinned_at: Time,
     queue: Queue,
+    returns: Arc<Returns>,
     /// The queue may hold something.
     has_arrivals: Arc<AtomicBool>,
     /// The mean size in the last read.
@@ -61,12 +63,14 @@ impl Feed {
         consumer: &Arc<Consumer>,
         assignment: Arc<Assignment>,
         poll_loop: Unparker,
+        returns: Arc<Returns>,
     ) -> Result<Self, Error> {
         let has_arrivals = Arc::new(AtomicBool::new(true));
-        let flag = has_arrivals.clone();
+        let (flag, spent) = (has_arrivals.clone(), returns.clone());
         let on_arrival = Box::new(move || {
             flag.store(true, Ordering::Release);
             poll_loop.unpark();
+            spent.collect();
         });
         let mut queue = Queue::split(consumer, &assignment.name, on_arrival).ok_or_else(|| {
             Error::Kafka(format!("the client has no queue for {}", assignment.name))
@@ -82,6 +86,7 @@ impl Feed {
             due_at: None,
             unpinned_at: Time::ZERO,
             queue,
+            returns,
             has_arrivals,
             record_bytes: None,
             leader_epoch: NO_EPOCH,
@@ -178,8 +183,7 @@ impl Feed {
             leader_epoch: &mut self.leader_epoch,
         };
         let outcome = messages.iter().try_for_each(|message| copy.take(message));
-        // In one burst, as each free contends with the client's thread for its allocator's lock.
-        drop(messages);
+        self.returns.hand_back(messages);
         let Copy { writer, replays, next, wait, .. } = copy;
         if let Some(wait) = wait {
             self.due_at = Some(now + wait.max(SHORTEST_WAIT));
@@ -218,7 +222,7 @@ struct Copy<'a> {
 }
 
 impl Copy<'_> {
-    fn take(&mut self, message: &Message<'_>) -> Result<(), Halt> {
+    fn take(&mut self, message: &Message) -> Result<(), Halt> {
         if self.wait.is_some() {
             return Ok(());
         }
@@ -245,7 +249,7 @@ impl Copy<'_> {
     }
 
     /// Puts a record of a private topic back as it was in its source.
-    fn take_replay(&mut self, message: &Message<'_>) -> Result<(), Halt> {
+    fn take_replay(&mut self, message: &Message) -> Result<(), Halt> {
         let at = || self.assignment.name.at(message.offset());
         let mut headers = Vec::from_iter(decode_headers(message.headers()));
         let origin = Origin::take_from(&mut headers).map_err(|later| {
@@ -270,7 +274,7 @@ impl Copy<'_> {
     }
 
     #[cold]
-    fn take_error(&mut self, code: RDKafkaErrorCode, message: &Message<'_>) -> Result<(), Halt> {
+    fn take_error(&mut self, code: RDKafkaErrorCode, message: &Message) -> Result<(), Halt> {
         use RDKafkaErrorCode::*;
         let reason = || String::from_utf8_lossy(message.value().unwrap_or_default()).into_owned();
         match code {

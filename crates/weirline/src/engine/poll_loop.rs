@@ -23,6 +23,7 @@ use super::shared::Shared;
 use crate::Error;
 use crate::kafka::context::{self, Rebalance};
 use crate::kafka::raw::{self, Queue};
+use crate::kafka::returns::Returns;
 use crate::kafka::{Consumer, TopicPartition, inspection, offsets, properties};
 
 /// How soon the loop looks again for room, when records are waiting for some.
@@ -85,6 +86,7 @@ pub(crate) fn spawn(
         let mut poller = Poller {
             intake: Intake::new(shared.settings.memory),
             feeds: Vec::new(),
+            returns: Returns::new().into(),
             unanswered: VecDeque::new(),
             restarts: Vec::new(),
             polled_at: Time::ZERO,
@@ -112,6 +114,7 @@ struct Poller {
     parker: Parker,
     intake: Intake,
     feeds: Vec<Feed>,
+    returns: Arc<Returns>,
     /// For each rebalance that the client is waiting on, whether it is an assignment.
     unanswered: VecDeque<bool>,
     restarts: Vec<Arc<Assignment>>,
@@ -174,6 +177,7 @@ impl Poller {
         for _ in 0..main_queue.len().max(due) {
             self.polled_at = now;
             self.shared.polls.beat(now);
+            self.returns.clear();
             match self.consumer.poll(Duration::ZERO) {
                 Some(Ok(_)) => {
                     return Err(Error::internal("a record bypassed its partition's queue"));
@@ -299,6 +303,7 @@ impl Poller {
                 &self.consumer,
                 assignment,
                 self.parker.unparker().clone(),
+                self.returns.clone(),
             )?);
         }
         // The client's pause outlives an assignment, so it is set either way.
@@ -360,6 +365,7 @@ impl Poller {
 
     fn leave(mut self) {
         self.feeds.clear();
+        self.returns.clear();
         self.consumer.context().closing.store(true, Relaxed);
         for &is_assignment in &self.unanswered {
             context::decline(&self.consumer, is_assignment);

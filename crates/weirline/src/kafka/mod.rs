@@ -13,6 +13,7 @@ pub(crate) mod properties;
 pub(crate) mod raw;
 pub(crate) mod reader;
 mod resumption;
+pub(crate) mod returns;
 pub(crate) mod transactions;
 pub(crate) mod watch;
 

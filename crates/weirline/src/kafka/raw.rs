@@ -5,7 +5,7 @@
 //! members of a group under the consumer protocol.
 
 use std::ffi::{CStr, CString, c_void};
-use std::marker::PhantomData;
+use std::ops::Deref;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,12 +33,12 @@ unsafe fn bytes<'a>(data: *const c_void, len: usize) -> Option<&'a [u8]> {
 pub(crate) struct Queue {
     queue: NonNull<sys::rd_kafka_queue_t>,
     _on_arrival: Box<Callback>,
-    _consumer: Arc<Consumer>,
+    consumer: Arc<Consumer>,
 }
 
 impl Queue {
-    /// The queue that `poll` serves. `on_arrival` runs under the queue's lock, so it must only
-    /// wake something. It runs when the queue stops being empty.
+    /// The queue that `poll` serves. `on_arrival` runs when the queue stops being empty, and under
+    /// its lock, so it must take none of the client's.
     pub(crate) fn main(consumer: &Arc<Consumer>, on_arrival: Callback) -> Option<Self> {
         // SAFETY: the client is alive.
         let queue = unsafe { sys::rd_kafka_queue_get_consumer(consumer.client().native_ptr()) };
@@ -71,7 +71,7 @@ impl Queue {
         let callback = ptr::from_ref::<Callback>(&on_arrival).cast_mut().cast();
         // SAFETY: the callback has a fixed address, and is unregistered before it is freed.
         unsafe { sys::rd_kafka_queue_cb_event_enable(queue.as_ptr(), Some(call), callback) };
-        Self { queue, _on_arrival: on_arrival, _consumer: consumer.clone() }
+        Self { queue, _on_arrival: on_arrival, consumer: consumer.clone() }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -80,8 +80,8 @@ impl Queue {
     }
 
     /// Takes up to `most` messages that are already there. Only for a partition's queue.
-    pub(crate) fn read(&mut self, most: usize) -> Vec<Message<'_>> {
-        let mut messages = Vec::<Message<'_>>::with_capacity(most);
+    pub(crate) fn read(&mut self, most: usize) -> Batch {
+        let mut messages = Vec::<Message>::with_capacity(most);
         // SAFETY: a `Message` is a pointer, the buffer has room for `most`, and the first `count`
         // are written. `&mut self` keeps this call from running twice at once.
         unsafe {
@@ -89,7 +89,7 @@ impl Queue {
             let count = sys::rd_kafka_consume_batch_queue(self.queue.as_ptr(), 0, buffer, most);
             messages.set_len(count.max(0) as usize);
         }
-        messages
+        Batch { messages, _consumer: self.consumer.clone() }
     }
 }
 
@@ -138,11 +138,45 @@ pub(crate) fn check_release() -> Result<(), String> {
     }
 }
 
+/// The messages of one read, and so of one partition. They are dropped before their consumer.
+pub(crate) struct Batch {
+    messages: Vec<Message>,
+    _consumer: Arc<Consumer>,
+}
+
+impl Batch {
+    /// Frees all but the first. librdkafka forbids any call in a queue's callback, but in this release
+    /// freeing a message takes none of its locks, unless that is the last to refer to its partition.
+    pub(crate) fn thin_out(&mut self) {
+        /// The block around a message.
+        const BLOCK: std::ops::Range<isize> = -128..256;
+        const LEAD: usize = 8;
+        // An error need not refer to the partition.
+        while self.len() > 1 && self[0].error().is_none() {
+            if let Some(soon) = self.len().checked_sub(LEAD).map(|at| self[at].0.addr().get()) {
+                BLOCK.step_by(CACHE_LINE).for_each(|by| prefetch(soon.wrapping_add_signed(by)));
+            }
+            self.messages.pop();
+        }
+    }
+}
+
+impl Deref for Batch {
+    type Target = [Message];
+
+    fn deref(&self) -> &[Message] {
+        &self.messages
+    }
+}
+
 /// A record, or an error in its place.
 #[repr(transparent)]
-pub(crate) struct Message<'a>(NonNull<sys::rd_kafka_message_t>, PhantomData<&'a Queue>);
+pub(crate) struct Message(NonNull<sys::rd_kafka_message_t>);
 
-impl Message<'_> {
+// SAFETY: it has one owner, and librdkafka counts references to what it shares atomically.
+unsafe impl Send for Message {}
+
+impl Message {
     fn fields(&self) -> &sys::rd_kafka_message_t {
         // SAFETY: the message is alive until it is dropped.
         unsafe { self.0.as_ref() }
@@ -191,7 +225,7 @@ impl Message<'_> {
     }
 }
 
-impl Drop for Message<'_> {
+impl Drop for Message {
     fn drop(&mut self) {
         // SAFETY: this is the only owner.
         unsafe { sys::rd_kafka_message_destroy(self.0.as_ptr()) }
@@ -213,14 +247,16 @@ pub(crate) fn set_fetch_wait(consumer: &Consumer, wait: Duration) {
     }
 }
 
+pub(crate) const CACHE_LINE: usize = 64;
+
 /// Asks for the memory at an address to be brought into the cache. Any address will do.
 #[inline]
 pub(crate) fn prefetch(address: usize) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has SSE, and a prefetch reads nothing and cannot fault.
+    // SAFETY: a prefetch reads nothing and cannot fault, and a processor without this one skips it.
+    // The intrinsic would give the plain one, which leaves the line shared with the core that had it.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(ptr::without_provenance(address));
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
     }
     let _ = address;
 }

@@ -51,7 +51,7 @@ impl Reader {
             let mut writer = ChunkWriter::with_capacity(RECORDS_PER_READ, 0);
             let messages = queue.read(RECORDS_PER_READ);
             let (is_silent, mut error) = (messages.is_empty(), None);
-            for message in messages {
+            for message in messages.iter() {
                 let (offset, key, value) = (message.offset(), message.key(), message.value());
                 match message.error() {
                     Some(RDKafkaErrorCode::PartitionEOF) => next = offsets.end,
