@@ -23,6 +23,8 @@ pub struct Load {
     pub held: usize,
     /// Bytes left unread in the client's queue.
     pub queued: usize,
+    /// About the size of one record there.
+    pub record: usize,
     /// Chunks that the scheduler has not looked through yet.
     pub unopened: u64,
     /// Chunks that it has looked through, ever.
@@ -113,9 +115,11 @@ impl Intake {
         let largest_queue = partitions.iter().map(|(_, load)| load.queued).max().unwrap_or(0);
         let total_held = partitions.iter().map(|(_, load)| load.held).sum();
         let total_queued: usize = partitions.iter().map(|(_, load)| load.queued).sum();
+        // Large records overshoot: one in the pool, one in the last fetch and one on its way.
+        let to_come = partitions.iter().map(|(_, load)| 3 * load.record.min(load.queued)).max();
         // An allocator keeps each thread's peak, so the client may not borrow the pool's half.
-        let over_budget =
-            total_queued > self.memory() / 2 || total_held + total_queued > self.memory();
+        let over_budget = total_queued + to_come.unwrap_or(0) > self.memory() / 2
+            || total_held + total_queued > self.memory();
         let mut resumable = Vec::new();
         for (valve, load) in partitions {
             let moved = valve.opened != load.opened;
@@ -126,7 +130,7 @@ impl Intake {
                     / 2;
                 if !load.paused_by_operator
                     && (moved || load.unopened == 0)
-                    && load.held <= low_water
+                    && load.held < low_water
                 {
                     resumable.push(valve);
                 }
@@ -209,6 +213,26 @@ mod tests {
             [true, false, false]
         );
         assert_eq!(review(&mut intake, &mut valves, [behind, behind, idle], 200), [false; 3]);
+    }
+
+    #[test]
+    fn large_records_pause_a_partition_while_there_is_room_for_those_still_to_come() {
+        let pauses = |queued, record| {
+            let load = Load { queued, record, has_backlog: true, ..Load::default() };
+            review(&mut Intake::new(128 * MIB), &mut [Valve::default()], [load], 0) == [true]
+        };
+        assert!(pauses(50 * MIB, 10 * MIB));
+        assert!(!pauses(50 * MIB, 1000) && !pauses(0, 100 * MIB));
+    }
+
+    #[test]
+    fn an_empty_partition_stays_paused_while_nothing_that_it_fetched_could_be_read() {
+        let mut intake = Intake::new(128 * MIB);
+        let mut valves = [true; 2].map(|paused| Valve { paused, ..Valve::default() });
+        for (ms, held, paused) in [(100, 85 * MIB, true), (200, 75 * MIB, false)] {
+            let loads = [Load { held, unopened: 1, ..Load::default() }, Load::default()];
+            assert_eq!(review(&mut intake, &mut valves, loads, ms), [true, paused]);
+        }
     }
 
     #[test]

@@ -26,7 +26,7 @@ use crate::time::now_ms;
 use crate::{Error, Replay};
 
 /// Large enough to spread the cost of a hand-over, small enough to free memory in fine steps.
-const CHUNK_BYTES: usize = 512 << 10;
+pub(super) const CHUNK_BYTES: usize = 512 << 10;
 /// Each wait for a retry costs a fetch, so records that fall due close together share one.
 const SHORTEST_WAIT: Duration = Duration::from_millis(200);
 const STALE_PER_READ: usize = 1024;
@@ -130,6 +130,7 @@ impl Feed {
         Load {
             held: gauge.held.load(Ordering::Relaxed),
             queued: 0,
+            record: 0,
             unopened: gauge.unopened(),
             opened: gauge.opened.load(Ordering::Relaxed),
             has_backlog: self.assignment.offsets.lock().end > self.next,
@@ -138,9 +139,10 @@ impl Feed {
     }
 
     /// `guess` is the size of its records if none has been read yet.
-    pub(crate) fn queued_bytes(&self, guess: usize) -> usize {
-        let queued = if self.has_arrivals() { self.queue.len() } else { 0 };
-        queued * (self.record_bytes.unwrap_or(guess) + CLIENT_BYTES_PER_RECORD)
+    pub(crate) fn whole_load(&self, guess: usize) -> Load {
+        let count = if self.has_arrivals() { self.queue.len() } else { 0 };
+        let record = self.record_bytes.unwrap_or(guess) + CLIENT_BYTES_PER_RECORD;
+        Load { queued: count * record, record, ..self.load() }
     }
 
     /// Reads one chunk of about `allowance` bytes at most, if it can, and gives its size.

@@ -12,10 +12,10 @@ use rdkafka::consumer::Consumer as _;
 use rdkafka::error::KafkaResult;
 use rdkafka::util::Timeout;
 use tokio::sync::{mpsc, oneshot};
-use weirline_core::{Intake, Load, Time};
+use weirline_core::{Intake, Time};
 
 use super::assignment::Assignment;
-use super::feed::{Feed, Halt};
+use super::feed::{CHUNK_BYTES, Feed, Halt};
 use super::fetch_wait::FetchWait;
 use super::gaps::OutOfRange;
 use super::partition_actor::PartitionMessage;
@@ -90,6 +90,7 @@ pub(crate) fn spawn(
             unanswered: VecDeque::new(),
             restarts: Vec::new(),
             polled_at: Time::ZERO,
+            review_at: Time::ZERO,
             fetch_wait: FetchWait::new(shared.now()),
             shared,
             consumer,
@@ -119,6 +120,7 @@ struct Poller {
     unanswered: VecDeque<bool>,
     restarts: Vec<Arc<Assignment>>,
     polled_at: Time,
+    review_at: Time,
     fetch_wait: FetchWait,
 }
 
@@ -131,7 +133,7 @@ impl Poller {
         let unparker = self.parker.unparker().clone();
         let main_queue = Queue::main(&self.consumer, Box::new(move || unparker.unpark()))
             .ok_or(Error::internal("the client has no consumer queue"))?;
-        let (mut full_wait, mut review_at) = (FULL_WAIT, Time::ZERO);
+        let mut full_wait = FULL_WAIT;
         let tunes_fetch_wait = !properties::fixes_fetch_wait(&self.shared.settings);
         loop {
             let now = self.shared.now();
@@ -155,11 +157,7 @@ impl Poller {
             self.restart_halted()?;
             self.feeds.iter_mut().for_each(|feed| feed.wake_if_due(now));
             self.verify_starts();
-            let is_reviewed = now >= review_at;
-            if is_reviewed {
-                review_at = now + REVIEW_GAP_PER_PARTITION * self.feeds.len() as u32;
-                self.regulate(now)?;
-            }
+            let is_reviewed = self.regulate_if_due(now)?;
             if !self.feeds.iter().any(Feed::has_arrivals) {
                 let looks_soon = !is_reviewed || self.feeds.iter().any(Feed::should_pause);
                 self.parker.park_timeout(if looks_soon { PAUSED_WAIT } else { IDLE_WAIT });
@@ -214,6 +212,10 @@ impl Poller {
                     false => self.intake.allowance(&feed.load(), self.shared.held.load(Relaxed)),
                 };
                 has_read |= self.read(index, allowance, now)?;
+                // In the time that it took to copy, the client has fetched another as large.
+                if self.feeds[index].record_bytes > Some(CHUNK_BYTES) {
+                    self.regulate_if_due(self.shared.now())?;
+                }
             }
         }
         Ok(has_read)
@@ -233,13 +235,21 @@ impl Poller {
         }
     }
 
+    fn regulate_if_due(&mut self, now: Time) -> Result<bool, Error> {
+        if now < self.review_at {
+            return Ok(false);
+        }
+        self.review_at = now + REVIEW_GAP_PER_PARTITION * self.feeds.len() as u32;
+        self.regulate(now).map(|()| true)
+    }
+
     /// Pauses and resumes partitions in the client, as the memory budget decides.
     fn regulate(&mut self, now: Time) -> Result<(), Error> {
         let largest_records =
             self.feeds.iter().filter_map(|feed| feed.record_bytes).max().unwrap_or(0);
         let mut valves = Vec::with_capacity(self.feeds.len());
         for feed in &mut self.feeds {
-            let load = Load { queued: feed.queued_bytes(largest_records), ..feed.load() };
+            let load = feed.whole_load(largest_records);
             let is_starved = load.queued > 0 && load.unopened == 0;
             let interval = if is_starved { PAUSED_WAIT } else { UNPIN_INTERVAL };
             if load.held > 0 && now >= feed.unpinned_at + interval {

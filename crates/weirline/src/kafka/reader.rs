@@ -63,6 +63,7 @@ impl Reader {
                     None => next = next.max(offset),
                 }
             }
+            drop(messages);
             if let Some(code) = error {
                 break Err(failed(&code).into());
             }

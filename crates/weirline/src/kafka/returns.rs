@@ -1,7 +1,7 @@
 //! Hands messages that have been copied back to the client's thread, which frees them.
 //!
 //! It allocates each one, so freeing them on another thread fights it for its allocator's lock and
-//! for its reference counts. That cost a third of the rate in a drain.
+//! for its reference counts. That costs up to a third of the rate of a drain.
 
 use crossbeam::queue::{ArrayQueue, SegQueue};
 
