@@ -91,6 +91,11 @@ fn it_holds_for_records_from_10_bytes_to_10_megabytes() {
 }
 
 #[test]
+fn records_of_a_sixth_of_the_budget_keep_flowing_through_its_pauses() {
+    assert!(peak(8 * MIB, 12, 1_400_000, 48, "none") <= (8 + 32) * MIB);
+}
+
+#[test]
 fn it_holds_for_every_codec() {
     for codec in ["gzip", "snappy", "lz4", "zstd"] {
         assert!(peak(BUDGET, 12, 2000, scaled(100_000, 500_000), codec) <= BUDGET + 128 * MIB);

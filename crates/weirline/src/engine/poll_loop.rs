@@ -211,9 +211,10 @@ impl Poller {
                     true => 1,
                     false => self.intake.allowance(&feed.load(), self.shared.held.load(Relaxed)),
                 };
-                has_read |= self.read(index, allowance, now)?;
-                // In the time that it took to copy, the client has fetched another as large.
-                if self.feeds[index].record_bytes > Some(CHUNK_BYTES) {
+                let bytes = self.read(index, allowance, now)?;
+                has_read |= bytes.is_some();
+                // In the time that a large record takes to copy, the client fetches another.
+                if bytes > Some(CHUNK_BYTES) {
                     self.regulate_if_due(self.shared.now())?;
                 }
             }
@@ -221,16 +222,13 @@ impl Poller {
         Ok(has_read)
     }
 
-    fn read(&mut self, index: usize, allowance: usize, now: Time) -> Result<bool, Error> {
+    fn read(&mut self, index: usize, allowance: usize, now: Time) -> Result<Option<usize>, Error> {
         match self.feeds[index].read(&self.shared, allowance, now) {
-            Ok(bytes) => {
-                bytes.inspect(|&bytes| self.fetch_wait.note_read(bytes, now));
-                Ok(bytes.is_some())
-            }
+            Ok(bytes) => Ok(bytes.inspect(|&bytes| self.fetch_wait.note_read(bytes, now))),
             Err(Halt::Unreadable(error)) => Err(error),
             Err(Halt::OutOfRange(found)) => {
                 let _ = self.events.send(Event::OutOfRange(found));
-                Ok(false)
+                Ok(None)
             }
         }
     }
@@ -273,7 +271,7 @@ impl Poller {
             while self.feeds[index].has_arrivals() {
                 let room =
                     self.intake.salvage(&self.feeds[index].load(), self.shared.held.load(Relaxed));
-                if !self.read(index, room, now)? {
+                if self.read(index, room, now)?.is_none() {
                     break;
                 }
             }
