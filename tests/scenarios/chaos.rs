@@ -252,9 +252,9 @@ fn every_policy_keeps_its_promises() {
         review(sent.saturating_sub(2 * size.1 / size.0))
     });
 
-    wait_until("every release", || {
+    wait_to_reach("the released records", size.1, || {
         review(usize::MAX);
-        holding.checker.applied() == size.1
+        holding.checker.applied()
     });
     assert_in_order(&holding.checker.verdict(), size.0);
     let followers = holding.kafka.read(&holding.dead_letter_topic).into_iter();
@@ -264,14 +264,14 @@ fn every_policy_keeps_its_promises() {
     );
 
     assert!(pausing.dead_letters().is_empty());
-    wait_until("every eviction", || {
+    wait_to_reach("the commits past each eviction", pausing.kafka.ends(&pausing.topic), || {
         groups[3].members.iter().for_each(evict_what_pauses);
-        pausing.committed() == pausing.kafka.ends(&pausing.topic)
+        pausing.committed()
     });
     assert_in_order(&pausing.verdict(), size.0);
     assert_eq!(pausing.checker.applied(), (0..size.1).filter(|&n| !is_bad(n)).count());
 
-    wait_until("every retry", || postponing.verdict().lost.is_empty());
+    wait_to_reach("the records left to retry", 0, || postponing.verdict().lost.len());
     let first_stage = format!("{}.{}.retry-1", postponing.group, postponing.topic);
     assert_ne!(postponing.kafka.read(&first_stage).len(), 0);
 

@@ -1,5 +1,6 @@
 //! A topic and a group for one test, engines on them, and the checker that watches it all.
 
+use std::fmt::Debug;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -22,6 +23,16 @@ pub(crate) fn scaled<T>(short: T, full: T) -> T {
 
 pub(crate) const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
+}
+
+/// Gives up only when `progress` stands still, as a backlog may take any time on a busy machine.
+#[track_caller]
+pub(crate) fn wait_to_reach<T: PartialEq + Debug>(what: &str, goal: T, progress: impl Fn() -> T) {
+    let mut seen = progress();
+    while seen != goal {
+        let what = format!("{what} to reach {goal:?}, after {seen:?}");
+        seen = wait_for(&what, || Some(progress()).filter(|now| *now != seen));
+    }
 }
 
 pub(crate) fn place(record: &Record) -> Place {
@@ -309,14 +320,9 @@ impl Rig {
         commits.into_iter().map(|commit| commit.map_or(-1, |(offset, _)| offset)).collect()
     }
 
-    /// Gives up only when they stand still, as a long backlog may take any time on a busy machine.
     #[track_caller]
     pub(crate) fn wait_for_commits(&self, expected: &[i64]) {
-        let mut seen = self.committed();
-        while seen != expected {
-            let what = format!("commits of {expected:?}, after {seen:?}");
-            seen = wait_for(&what, || Some(self.committed()).filter(|now| *now != seen));
-        }
+        wait_to_reach("the commits", expected.to_vec(), || self.committed());
     }
 
     #[track_caller]
