@@ -186,7 +186,7 @@ async fn wait_bare(arguments: &Arguments) -> Value {
     let (meter, work) = (Meter::new(arguments.count), arguments.sleep());
     for account in 0..arguments.concurrency {
         tokio::spawn(async move {
-            for offset in account as i64.. {
+            for offset in account as i64..i64::MAX {
                 handle(meter, account, offset, work).await;
             }
         });

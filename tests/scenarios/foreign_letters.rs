@@ -10,9 +10,9 @@ use crate::rig::*;
 use crate::sql_rig::*;
 
 pub(crate) const LIBRARIES: [&str; 3] = [
-    "org.apache.kafka:kafka-clients:4.3.2",
-    "org.apache.kafka:connect-runtime:4.3.2",
-    "org.springframework.kafka:spring-kafka:4.1.3",
+    "org.apache.kafka:kafka-clients:4.4.0",
+    "org.apache.kafka:connect-runtime:4.4.0",
+    "org.springframework.kafka:spring-kafka:4.2.1",
 ];
 
 #[test]

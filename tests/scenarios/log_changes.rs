@@ -1,5 +1,6 @@
 //! The log, or the group's position, changes underneath the engine.
 
+use std::assert_matches;
 use std::thread::sleep;
 
 use rdkafka::producer::Producer;
@@ -141,7 +142,7 @@ fn records_that_only_memory_still_holds_are_handled_before_a_gap_stops_the_engin
     sleep(ms(1000));
 
     down.set(false);
-    assert!(matches!(running.outcome(), Err(Error::Gap { lost, .. }) if lost == (10..15)));
+    assert_matches!(running.outcome(), Err(Error::Gap { lost, .. }) if lost == (10..15));
     assert!(rig.verdict().is_perfect() && rig.committed() == [10]);
 }
 
@@ -266,6 +267,6 @@ fn a_truncated_log_is_noticed_running_or_stopped_even_when_it_has_grown_back() {
     engine.handle.resume(&running.topic, 0).unwrap();
     running.wait_for_commits(&[40]);
     assert_eq!(engine.stop().applied, 50);
-    assert!(matches!(catch_up(stopped.engine()), Err(Error::Truncated { resume_at: 10, .. })));
+    assert_matches!(catch_up(stopped.engine()), Err(Error::Truncated { resume_at: 10, .. }));
     assert_eq!(catch_up(stopped.engine()).unwrap(), offsets(10..40));
 }

@@ -117,7 +117,7 @@ fn concurrency_rises_to_what_the_sink_takes_and_follows_it_through_a_hand_over()
             }
             let has_room = |calls: usize| (calls < capacity.load(SeqCst)).then_some(calls + 1);
             serving
-                .fetch_update(SeqCst, SeqCst, has_room)
+                .try_update(SeqCst, SeqCst, has_room)
                 .map_err(|_| Failure::unavailable("full"))?;
             tokio::time::sleep(ms(50)).await;
             serving.fetch_sub(1, SeqCst);

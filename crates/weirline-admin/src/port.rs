@@ -87,7 +87,7 @@ impl Port {
     /// Refuses a token that no request could carry.
     pub fn check_token(token: &str) -> Result<(), &'static str> {
         let is_usable = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
-        is_usable.then_some(()).ok_or(
+        is_usable.ok_or(
             "a token must be letters, digits and punctuation, such as `openssl rand -hex 24` gives",
         )
     }

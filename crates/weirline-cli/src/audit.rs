@@ -74,7 +74,7 @@ pub(crate) fn text(audit: &Audit, sum: Option<&str>) -> String {
         audit.lines().into_iter().filter(|(name, line)| line.count > 0 || always.contains(name));
     let rows = lines.map(|(name, line)| {
         let indent = if matches!(name, "source" | "corrections" | "table") { "" } else { "  " };
-        let amount = sum.map(|_| audit.amount(line)).unwrap_or_default();
+        let amount = sum.map_or_default(|_| audit.amount(line));
         [format!("{indent}{}", name.replace('_', " ")), HumanCount(line.count).to_string(), amount]
     });
     let matched = format!("matched by {}", audit.key.join(", "));

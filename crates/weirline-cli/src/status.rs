@@ -203,8 +203,7 @@ fn row(partition: &PartitionStatus) -> [String; 9] {
         topic, state, committed, lag, flow, blocked_by, hot_key, held_keys, ..
     } = partition;
     let blocker = blocked_by.as_ref().map(|by| {
-        let next =
-            by.next_attempt_seconds.map(|left| format!(", next in {left:.1}s")).unwrap_or_default();
+        let next = by.next_attempt_seconds.map_or_default(|left| format!(", next in {left:.1}s"));
         format!("offset {}, attempt {}{next}: {}", by.offset, by.attempts, shortened(&by.error))
     });
     let hot = hot_key.as_ref().map(|hot| {

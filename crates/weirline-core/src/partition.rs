@@ -56,7 +56,7 @@ pub(crate) enum Source {
 }
 
 /// The records of a call.
-pub(crate) type Slots = smallvec::SmallVec<[Slot; 4]>;
+pub(crate) type Slots = smallvec::SmallVec<Slot, 4>;
 
 type OldestFirst = BinaryHeap<Reverse<(i64, Slot)>>;
 

@@ -76,6 +76,6 @@ fn from_connect(letter: &Record) -> Option<DeadLetter> {
     let position = (get("topic")?, number("partition")?.try_into().ok()?, number("offset")?);
     let is_added = |name: &[u8]| name.starts_with(CONNECT.as_bytes());
     let record = original(letter, position, letter.timestamp().unwrap_or(-1), is_added)?;
-    let message = get("exception.message").map(text).unwrap_or_default();
+    let message = get("exception.message").map_or_default(text);
     Some(DeadLetter::new(letter, record, short_name(get("exception.class.name")), message))
 }

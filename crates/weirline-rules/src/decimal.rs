@@ -13,7 +13,7 @@ const LARGEST_EXPONENT: i64 = 200_000;
 pub struct Decimal {
     negative: bool,
     /// From the most significant, with no zero at either end. Zero has none.
-    digits: SmallVec<[u8; 24]>,
+    digits: SmallVec<u8, 24>,
     /// The power of ten of the last digit.
     exponent: i64,
     written_scale: i64,
@@ -28,7 +28,7 @@ impl Decimal {
             [b'+', rest @ ..] | rest => (false, rest),
         };
         let (mut digits, mut fraction, mut any, mut power) =
-            (SmallVec::<[u8; 24]>::new(), None::<i64>, false, 0);
+            (SmallVec::<u8, 24>::new(), None::<i64>, false, 0);
         for (at, &byte) in text.iter().enumerate() {
             match byte {
                 b'0'..=b'9' => {

@@ -69,9 +69,9 @@ fn share_a_tag(members: &[Member]) -> bool {
 #[derive(Clone)]
 pub(crate) struct Index {
     root: Span,
-    members: SmallVec<[Member; 10]>,
+    members: SmallVec<Member, 10>,
     /// What the rules made of the values that start at these places.
-    pub(crate) instants: SmallVec<[(usize, Timestamp); 1]>,
+    pub(crate) instants: SmallVec<(usize, Timestamp), 1>,
 }
 
 /// A record's JSON.
@@ -298,7 +298,7 @@ impl From<JiterError> for Stop {
 struct Scan<'a> {
     text: &'a str,
     cursor: Jiter<'a>,
-    members: SmallVec<[Member; 10]>,
+    members: SmallVec<Member, 10>,
 }
 
 impl Scan<'_> {

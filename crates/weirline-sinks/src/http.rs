@@ -263,7 +263,8 @@ fn idempotency_key(records: &[Record]) -> String {
         return only.id();
     }
     let offsets = |hash: Sha256, record: &Record| hash.chain_update(record.offset().to_be_bytes());
-    format!("{}+{:.32x}", records[0].id(), records.iter().fold(Sha256::new(), offsets).finalize())
+    let digest = records.iter().fold(Sha256::new(), offsets).finalize();
+    format!("{}+{}", records[0].id(), hex::encode(&digest[..16]))
 }
 
 fn retry_after(value: &HeaderValue) -> Option<Duration> {

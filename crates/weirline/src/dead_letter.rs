@@ -114,7 +114,7 @@ impl<'a> Draft<'a> {
         let added = own.chain([("x-partner-id", partner_id), ("x-trace-id", trace_id)]);
         let known = added.filter(|(_, value)| value.is_some());
         let known = known.map(|(name, value)| Header { name: name.as_bytes(), value });
-        encode_headers(&SmallVec::<[_; 24]>::from_iter(kept.chain(known)))
+        encode_headers(&SmallVec::<_, 24>::from_iter(kept.chain(known)))
     }
 
     /// Writes them to `text`, and gives where each is, in the order of `OWN_HEADERS`.

@@ -67,7 +67,7 @@ impl Handle {
 
     /// Its metrics, in Prometheus' text format. They are worked out only when asked for.
     pub fn metrics(&self) -> String {
-        self.shared.get().map(|shared| crate::status::exposition(shared)).unwrap_or_default()
+        self.shared.get().map_or_default(|shared| crate::status::exposition(shared))
     }
 
     /// Whether the engine's own loops run, or have yet to start. An outage of the sink or the brokers

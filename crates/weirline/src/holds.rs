@@ -98,7 +98,7 @@ fn read_entry(
             (origin.held.take()?, read_key(entry)?);
         let record =
             Record::builder().topic(source).partition(entry.partition()).offset(origin.offset);
-        let value = Some(entry.value()?).filter(|_| !is_tombstone);
+        let value = (!is_tombstone).then_some(entry.value()?);
         Some((
             record.timestamp(origin.timestamp).contents(Some(key), value, headers).build(),
             origin,

@@ -123,11 +123,11 @@ impl Record {
     /// The timestamp tells it from the record at the same offset of a topic made anew.
     pub fn id(&self) -> String {
         let Entry { offset, timestamp, .. } = self.entry();
-        let (topic, mut digits) = (self.topic(), itoa::Buffer::new());
+        let (topic, mut digits) = (self.topic(), fmt::NumBuffer::new());
         let mut id = String::with_capacity(topic.len() + 32);
         id += topic;
         for number in [self.partition().into(), *offset, *timestamp] {
-            id.extend([":", digits.format(number)]);
+            id.extend([":", i64::format_into(number, &mut digits)]);
         }
         id
     }

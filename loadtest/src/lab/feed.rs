@@ -69,7 +69,7 @@ impl Load {
         let why = || {
             Exit::usage(format!("a run is limited to {limit} records; lower its rate or length"))
         };
-        (records <= MOST_RECORDS as f64).then_some(()).ok_or_else(why)
+        (records <= MOST_RECORDS as f64).ok_or_else(why)
     }
 }
 

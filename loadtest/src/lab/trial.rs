@@ -153,7 +153,7 @@ impl Trial {
             Ok(shares.clone().sum::<usize>() == partitions && shares.max() == Some(most))
         };
         let has_formed = self.wait_for(360 * SECOND, is_shared_out)?;
-        has_formed.then_some(()).ok_or_else(|| Exit::failed("the group did not form in 6 minutes"))
+        has_formed.ok_or_else(|| Exit::failed("the group did not form in 6 minutes"))
     }
 
     /// Outcomes so far, with any repeats.

@@ -68,7 +68,7 @@ impl Member {
     /// If the tool has gone, the end of the input stops the engine.
     fn write(&self, entry: &Entry, at_once: bool) {
         let mut journal = self.journal.lock();
-        if postcard::to_io(entry, &mut *journal).is_ok() && at_once {
+        if entry.write(&mut *journal).is_ok() && at_once {
             let _ = journal.flush();
         }
     }

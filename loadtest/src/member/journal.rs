@@ -1,6 +1,6 @@
 //! What a member tells of itself.
 
-use std::io::Read;
+use std::io::{self, Read, Write};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -15,7 +15,7 @@ pub(crate) struct Call {
     pub(crate) ended: Nanos,
     pub(crate) is_applied: bool,
     pub(crate) partition: u32,
-    pub(crate) offsets: SmallVec<[u32; 4]>,
+    pub(crate) offsets: SmallVec<u32, 4>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize, Serialize)]
@@ -45,6 +45,23 @@ pub(super) enum Entry {
     Error(String),
 }
 
+impl Entry {
+    pub(super) fn write(&self, to: &mut impl Write) -> io::Result<()> {
+        let mut bytes = SmallVec::<u8, 64>::new();
+        postcard::to_extend(self, &mut bytes).map_err(io::Error::other)?;
+        to.write_all(&(bytes.len() as u32).to_le_bytes())?;
+        to.write_all(&bytes)
+    }
+
+    fn read(from: &mut impl Read, buffer: &mut Vec<u8>) -> io::Result<Self> {
+        let mut length = [0; 4];
+        from.read_exact(&mut length)?;
+        buffer.resize(u32::from_le_bytes(length) as usize, 0);
+        from.read_exact(buffer)?;
+        postcard::from_bytes(buffer).map_err(io::Error::other)
+    }
+}
+
 /// What all members of a group have told.
 #[derive(Default)]
 pub(crate) struct Journal {
@@ -57,8 +74,8 @@ pub(crate) struct Journal {
 
 /// An entry that a kill cut short ends it too.
 pub(super) fn read(mut entries: impl Read, journal: &Mutex<Journal>, latest: &Mutex<Pulse>) {
-    let mut text = [0; 4096];
-    while let Ok((entry, _)) = postcard::from_io((&mut entries, &mut text)) {
+    let mut buffer = Vec::new();
+    while let Ok(entry) = Entry::read(&mut entries, &mut buffer) {
         let mut journal = journal.lock();
         match entry {
             Entry::Call(call) => {

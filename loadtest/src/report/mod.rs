@@ -104,7 +104,7 @@ impl Output {
         std::fs::write(&page, html::page(report, &lab.setup, &notes, now))?;
         weirline_cli::print(&if self.json { json } else { report.text() })?;
         eprintln!("\nThe report is {}", page.display());
-        report.has_passed.then_some(()).ok_or_else(|| Exit::check_failed(&report.verdict))
+        report.has_passed.ok_or_else(|| Exit::check_failed(&report.verdict))
     }
 }
 

@@ -132,7 +132,7 @@ pub(super) fn summary(recovery: &Recovery, options: &List) -> Result<(), Exit> {
                 state.to_string(),
                 error_class.clone(),
                 partner,
-                oldest.map(age).unwrap_or_default(),
+                oldest.map_or_default(age),
                 shortened(error_message.as_deref().unwrap_or_default()),
             ]
         };
@@ -160,9 +160,9 @@ pub(super) fn holds(recovery: &Recovery, options: &Held) -> Result<(), Exit> {
             shortened(key),
             format!("{topic}[{partition}]"),
             name(first),
-            first.state.map(|state| state.to_string()).unwrap_or_default(),
+            first.state.map_or_default(|state| state.to_string()),
             first.error_class.clone().unwrap_or_default(),
-            first.failed_at.map(age).unwrap_or_default(),
+            first.failed_at.map_or_default(age),
             HumanCount(*waiting as u64).to_string(),
             Vec::from_iter(behind.iter().take(SHOWN_BEHIND).map(name).chain(more)).join(","),
         ]

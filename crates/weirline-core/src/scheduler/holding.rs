@@ -60,7 +60,7 @@ impl<C: Chunk> Scheduler<C> {
     /// Takes out of a new call the records that are not to run now. Says whether a held key is left.
     pub(super) fn divert(&mut self, index: usize, slots: &mut Slots) -> bool {
         let (mut shut, mut has_held_key) = (foldhash::HashSet::default(), false);
-        slots.retain(|&mut slot| {
+        slots.retain(|&slot| {
             let (verdict, records) =
                 (self.verdict(index, slot), &mut self.partitions[index].records);
             let lane = records.window[slot].lane;
@@ -111,7 +111,7 @@ impl<C: Chunk> Scheduler<C> {
         match verdict {
             Verdict::Run | Verdict::RunAlone => {}
             Verdict::Wait => partition.holds.add_waiting(partition.records.step_aside(slot), slot),
-            Verdict::Lift => self.await_receipts(index, Slots::from_slice(&[slot])),
+            Verdict::Lift => self.await_receipts(index, Slots::inline([slot])),
             Verdict::Drop => {
                 self.update_hold(index, slot, Change::None);
                 self.partitions[index].records.settle(slot);

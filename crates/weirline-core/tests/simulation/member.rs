@@ -215,10 +215,10 @@ impl World {
         let checkpoint = member.scheduler.checkpoint(owned.id).expect("it is assigned");
         let last =
             checkpoint.done.iter().chain(&owned.start.done).map(|done| done.end).max().unwrap_or(0);
-        for index in log.index_from(owned.start.offset.max(log.commit.0.min(checkpoint.offset)))
-            ..owned.next_fetch.max(log.index_from(last))
-        {
-            let offset = log.records[index].offset;
+        let first = log.index_from(owned.start.offset.max(log.commit.0.min(checkpoint.offset)));
+        let end = owned.next_fetch.max(log.index_from(last));
+        for (index, record) in log.records[..end].iter().enumerate().skip(first) {
+            let offset = record.offset;
             let is_done = owned.settled.contains(&index) || covers(&owned.start, offset);
             assert_eq!(
                 covers(&checkpoint, offset),

@@ -12,8 +12,8 @@ const MOST_IN_MEMORY: usize = 1_000_000;
 
 #[derive(Default)]
 struct Bundle {
-    records: SmallVec<[Entry; 1]>,
-    rows: SmallVec<[(Option<Amount>, Option<i128>); 1]>,
+    records: SmallVec<Entry, 1>,
+    rows: SmallVec<(Option<Amount>, Option<i128>), 1>,
 }
 
 struct Judge<'a> {
@@ -52,7 +52,7 @@ pub(super) fn reconcile(
             (file?, foldhash::HashMap::<Box<[u8]>, Bundle>::default(), 0);
         let mut hold = || {
             held += 1;
-            (held <= MOST_IN_MEMORY).then_some(()).ok_or_else(|| {
+            (held <= MOST_IN_MEMORY).ok_or_else(|| {
                 Error::Refused(format!(
                     "too many records have the same {columns}; match by a field that tells them apart, or audit a shorter time"
                 ))

@@ -78,7 +78,7 @@ impl Spill {
     pub(super) fn add(&mut self, key: &[u8], entry: &Entry) -> Result<()> {
         let place = self.hasher.hash_one(key) % self.files.len() as u64;
         self.buffer.clear();
-        postcard::to_io(&(key, entry), &mut self.buffer).map_err(io::Error::other)?;
+        postcard::to_extend(&(key, entry), &mut self.buffer).map_err(io::Error::other)?;
         let file = &mut self.files[place as usize];
         file.write_all(&(self.buffer.len() as u32).to_le_bytes())?;
         Ok(file.write_all(&self.buffer)?)

@@ -110,8 +110,7 @@ async fn letter(Shared(app): Shared<Arc<App>>, Path(id): Path<i64>) -> Answer {
         let frame = letter.frame().to_vec();
         if let Some(json) = letter.record.value_bytes().filter(|_| !frame.is_empty()) {
             letter.record.set_value(&json[frame.len()..]);
-            letter.correction =
-                letter.correction.map(|value| value.strip_prefix(&*frame).unwrap_or(&value).into());
+            letter.correction = letter.correction.map(|value| value.trim_prefix(&*frame).into());
         }
         let schema_id = frame.last_chunk().map(|id| u32::from_be_bytes(*id));
         Ok(json!({ "letter": letter.whole(), "history": history, "schema_id": schema_id }))

@@ -365,7 +365,6 @@ fn array<'a>(input: Input<'a>, of: &Type, depth: usize) -> Result<Cell<'a>, Misf
     cells
         .iter()
         .all(is_even)
-        .then_some(())
         .ok_or_else(|| expected("an array whose rows have one length, above 0"))?;
     Ok(Cell::Array(cells))
 }
@@ -377,9 +376,6 @@ impl Cell<'_> {
 
     pub(crate) fn dimensions(&self) -> Vec<usize> {
         let Self::Array(items) = self else { return Vec::new() };
-        [items.len()]
-            .into_iter()
-            .chain(items.first().map(Self::dimensions).unwrap_or_default())
-            .collect()
+        [items.len()].into_iter().chain(items.first().map_or_default(Self::dimensions)).collect()
     }
 }

@@ -54,7 +54,7 @@ impl Table {
             format!(" WHERE {stored} IS NULL OR {stored} <= {new}")
         };
         let is_version = |column: &&Column| self.options.version.as_ref() == Some(&column.name);
-        let guard = self.columns.iter().find(is_version).map(guard).unwrap_or_default();
+        let guard = self.columns.iter().find(is_version).map_or_default(guard);
         format!("{insert} ON CONFLICT ({keys}) DO UPDATE SET {}{guard}", assignments.join(", "))
     }
 

@@ -6,7 +6,6 @@ use std::process::{Child, Command};
 use tempfile::TempDir;
 
 use super::client::Kafka;
-use super::java::LOGGER;
 use super::process::{Process, when_gone};
 use super::proxy::Proxy;
 use super::{free_port, wait_until};
@@ -216,7 +215,7 @@ impl Cluster {
         let version = self.options.version;
         let tools = super::java::jars(
             &format!("kafka-tools-{version}"),
-            &[&format!("org.apache.kafka:kafka-tools:{version}"), LOGGER],
+            &[&format!("org.apache.kafka:kafka-tools:{version}")],
         );
         let java = format!(
             "java -XX:TieredStopAtLevel=1 -cp '{}/*' org.apache.kafka.tools",
@@ -281,6 +280,6 @@ impl Drop for Cluster {
 fn jars(version: &str) -> PathBuf {
     super::java::jars(
         &format!("kafka-{version}"),
-        &[&format!("org.apache.kafka:kafka_2.13:{version}"), LOGGER],
+        &[&format!("org.apache.kafka:kafka_2.13:{version}")],
     )
 }

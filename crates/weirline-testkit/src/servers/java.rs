@@ -6,18 +6,17 @@ use std::process::Command;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-pub(super) const LOGGER: &str = "org.slf4j:slf4j-simple:1.7.36";
+const LOGGER: [&str; 2] = ["org.slf4j:slf4j-api:2.0.20", "org.slf4j:slf4j-simple:2.0.20"];
 
 #[track_caller]
 pub(super) fn succeed(command: &mut Command) {
-    let done = command
-        .output()
-        .expect("install Maven and Java 17 or newer, or run scripts/test, which does");
+    let done = command.output().expect("install JDK 25 and Maven 3.10");
     let said = [done.stdout, done.stderr].concat();
     assert!(done.status.success(), "{:.4000}", String::from_utf8_lossy(&said));
 }
 
-/// The folder with the jars of some `group:artifact:version`, fetched once into the user's cache.
+/// The folder with the jars of some `group:artifact:version` and of a logger, fetched once into the
+/// user's cache.
 pub(super) fn jars(name: &str, artifacts: &[&str]) -> PathBuf {
     static FETCHING: Mutex<()> = Mutex::new(());
     let _alone = FETCHING.lock();
@@ -34,6 +33,7 @@ pub(super) fn jars(name: &str, artifacts: &[&str]) -> PathBuf {
         };
         let wanted: String = artifacts
             .iter()
+            .chain(&LOGGER)
             .map(|it| format!("<dependency>{}</dependency>", coordinates(it)))
             .collect();
         let own = coordinates("weirline:tests:1");
@@ -56,7 +56,7 @@ pub fn java_program(source: &Path, artifacts: &[&str], folder: &Path) -> Command
     let name = Vec::from_iter(
         artifacts.iter().filter_map(|it| Some(it.split_once(':')?.1.replace(':', "-"))),
     );
-    let libraries = jars(&name.join("+"), &[artifacts, &[LOGGER]].concat());
+    let libraries = jars(&name.join("+"), artifacts);
     let classpath = format!("{}:{}/*", folder.display(), libraries.display());
     let lints = ["-Xlint:all,-path,-classfile", "-Werror", "-proc:none"];
     succeed(

@@ -117,7 +117,7 @@ async fn forward(mut client: TcpStream, target: u16, state: Arc<State>) -> std::
         while let count @ 1.. = asks.read(&mut buffer).await? {
             to_server.write_all(&buffer[..count]).await?;
             let take_one =
-                || state.commits_to_cut.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+                || state.commits_to_cut.try_update(Relaxed, Relaxed, |left| left.checked_sub(1));
             if buffer[..count].ends_with(b"COMMIT\0") && take_one().is_ok() {
                 break;
             }

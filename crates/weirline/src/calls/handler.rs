@@ -11,7 +11,7 @@ use crate::engine::stage::{Refusals, Staged};
 use crate::{Failure, Output, Record};
 
 /// It is boxed so that an answer fits in registers.
-pub(crate) type Outputs = Box<SmallVec<[Staged; 1]>>;
+pub(crate) type Outputs = Box<SmallVec<Staged, 1>>;
 
 pub(crate) type Answer = Result<Option<Outputs>, Failure>;
 

@@ -93,7 +93,7 @@ pub(crate) fn problems(settings: &Settings) -> Vec<Problem> {
 }
 
 fn fault_of(name: &str, value: &str) -> Option<String> {
-    let bare_name = name.strip_prefix("topic.").unwrap_or(name);
+    let bare_name = name.trim_prefix("topic.");
     if let Some((_, harmless, why)) = RESERVED.iter().find(|(reserved, ..)| *reserved == bare_name)
     {
         return (!harmless.contains(&value)).then(|| format!("cannot be set: {why}"));

@@ -94,7 +94,7 @@ fn brokers(Status { brokers, .. }: &Status) -> Option<Finding> {
 fn holdups(status: &Status, notice: f64) -> Vec<Finding> {
     let first_in = |state| status.partitions.iter().find(|it| it.state == state);
     let error_of = |it: &PartitionStatus| {
-        it.blocked_by.as_ref().map(|by| format!(": {}", by.error)).unwrap_or_default()
+        it.blocked_by.as_ref().map_or_default(|by| format!(": {}", by.error))
     };
     if first_in(State::Stopped).is_some() {
         return vec![finding(
