@@ -5,10 +5,9 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
-use integer_encoding::VarInt;
 
 use crate::kafka::raw;
-use crate::{Header, Replay, Tenure};
+use crate::{Header, Replay, Tenure, headers};
 
 /// Seeded for each process, so that no producer can aim keys at one lane.
 static KEY_HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
@@ -96,7 +95,7 @@ impl Chunk {
     }
 
     pub(crate) fn headers(&self, index: usize) -> impl Iterator<Item = Header<'_>> {
-        decode_headers(self.encoded_headers(index))
+        headers::decode(self.encoded_headers(index))
     }
 
     /// Starts fetching a record, so that its call need not wait for memory.
@@ -124,48 +123,6 @@ impl Chunk {
             replays: self.replay_of(index),
         }
     }
-}
-
-#[inline]
-fn take_number(rest: &mut &[u8]) -> Option<i32> {
-    let (number, width) = i32::decode_var(rest)?;
-    rest.split_off(..width).map(|_| number)
-}
-
-/// A negative length stands for null.
-fn take_bytes<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
-    usize::try_from(take_number(rest)?).map_or(Some(None), |len| rest.split_off(..len).map(Some))
-}
-
-pub(crate) fn decode_headers(mut rest: &[u8]) -> impl Iterator<Item = Header<'_>> {
-    let count = take_number(&mut rest).unwrap_or(0);
-    (0..count).map_while(move |_| {
-        Some(Header { name: take_bytes(&mut rest)??, value: take_bytes(&mut rest)? })
-    })
-}
-
-pub(crate) fn encode_headers(headers: &[Header<'_>]) -> Vec<u8> {
-    const LONGEST_LENGTH: usize = 5;
-    let parts = || headers.iter().flat_map(|header| [Some(header.name), header.value]);
-    let room = parts().map(|part| LONGEST_LENGTH + part.map_or(0, <[u8]>::len));
-    let mut encoded = Vec::with_capacity(LONGEST_LENGTH + room.sum::<usize>());
-    let mut put = |length: i32, bytes: &[u8]| {
-        let mut digits = [0; LONGEST_LENGTH];
-        let size = length.encode_var(&mut digits);
-        encoded.extend_from_slice(&digits[..size]);
-        encoded.extend_from_slice(bytes);
-    };
-    put(headers.len() as i32, &[]);
-    parts().for_each(|part| {
-        put(part.map_or(-1, |bytes| bytes.len() as i32), part.unwrap_or_default())
-    });
-    encoded
-}
-
-/// Encoded headers, with one more at their end.
-pub(crate) fn add_header(encoded: &[u8], name: &[u8], value: &[u8]) -> Vec<u8> {
-    let new = Header { name, value: Some(value) };
-    encode_headers(&Vec::from_iter(decode_headers(encoded).chain([new])))
 }
 
 pub(crate) struct ChunkWriter {

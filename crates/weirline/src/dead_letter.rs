@@ -1,15 +1,12 @@
 //! What a dead letter holds. This is a stored format: see `docs/formats.md`.
 
-use std::borrow::Cow;
-use std::fmt::{Display, Write};
-use std::ops::Range;
+use std::fmt::NumBuffer;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use jiff::Timestamp;
-use smallvec::SmallVec;
 use weirline_core::Casualty;
 
-use crate::chunk::encode_headers;
+use crate::headers::HeaderWriter;
 use crate::settings::Settings;
 use crate::{Failure, Header, Output, Record, Replay};
 
@@ -37,7 +34,7 @@ const OWN_HEADERS: [&str; 16] = [
 ];
 /// The longest trace or partner id that a bare reference carries.
 const LONGEST_ID: usize = 256;
-const ROOM_FOR_OWN_VALUES: usize = 512;
+const ROOM_FOR_HEADERS: usize = 768;
 
 /// How much of the record a dead letter carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,12 +89,14 @@ impl<'a> Draft<'a> {
     fn headers(&self, settings: &Settings, extent: Extent) -> Vec<u8> {
         let record = &self.casualty.record;
         let keeps_headers = extent != Extent::PositionOnly;
-        let renamed = |header: Header<'a>| match clashes(header.name) {
-            true => Cow::from([SHADOW_PREFIX, header.name].concat()),
-            false => Cow::from(header.name),
-        };
-        let names: Vec<_> = record.headers().filter(|_| keeps_headers).map(renamed).collect();
-        let kept = names.iter().zip(record.headers()).map(|(name, h)| Header { name, ..h });
+        let mut headers = HeaderWriter::with_capacity(ROOM_FOR_HEADERS);
+        for Header { name, value } in record.headers().filter(|_| keeps_headers) {
+            match clashes(name) {
+                true => headers.push(&[SHADOW_PREFIX, name].concat(), value),
+                false => headers.push(name, value),
+            }
+        }
+        self.add_own(settings, extent, &mut headers);
 
         let carried =
             |name| record.header(name).filter(|id| !keeps_headers && id.len() <= LONGEST_ID);
@@ -108,46 +107,45 @@ impl<'a> Draft<'a> {
         let named = self.partner.as_deref().map(str::as_bytes).filter(|id| id.len() <= LONGEST_ID);
         let is_kept = |id: &&[u8]| keeps_headers && record.header("x-partner-id") == Some(id);
         let partner_id = named.or(carried("x-partner-id")).filter(|id| !is_kept(id));
-        let mut text = String::with_capacity(ROOM_FOR_OWN_VALUES);
-        let own = self.own_values(settings, extent, &mut text);
-        let own = OWN_HEADERS.into_iter().zip(own.map(|span| Some(text[span?].as_bytes())));
-        let added = own.chain([("x-partner-id", partner_id), ("x-trace-id", trace_id)]);
-        let known = added.filter(|(_, value)| value.is_some());
-        let known = known.map(|(name, value)| Header { name: name.as_bytes(), value });
-        encode_headers(&SmallVec::<_, 24>::from_iter(kept.chain(known)))
+        for (name, id) in [("x-partner-id", partner_id), ("x-trace-id", trace_id)] {
+            if id.is_some() {
+                headers.push(name.as_bytes(), id);
+            }
+        }
+        headers.finish()
     }
 
-    /// Writes them to `text`, and gives where each is, in the order of `OWN_HEADERS`.
-    fn own_values(
-        &self,
-        settings: &Settings,
-        extent: Extent,
-        text: &mut String,
-    ) -> [Option<Range<usize>>; OWN_HEADERS.len()] {
+    fn add_own(&self, settings: &Settings, extent: Extent, headers: &mut HeaderWriter) {
         let Casualty { record, class, message, outcome_unknown, .. } = self.casualty;
-        let replay_count = record.replay().map_or(0, Replay::round);
-        let mut put = |value: &dyn Display| {
-            let start = text.len();
-            write!(text, "{value}").ok().map(|()| start..text.len())
-        };
-        [
-            put(class),
-            put(message),
-            put(&record.topic()),
-            put(&record.partition()),
-            put(&record.offset()),
-            record.timestamp().and_then(|timestamp| put(&timestamp)),
-            put(&format_args!("{:x}", self.topic_id)),
-            put(&settings.group),
-            settings.handler_version.as_ref().and_then(|version| put(version)),
-            put(&format_args!("{:.3}", self.failed_at)),
-            put(&record.attempt()),
-            put(&replay_count),
-            put(&format_args!("{}:{}:{replay_count}", settings.group, record.id())),
-            put(&FORMAT_VERSION),
-            (extent != Extent::Whole).then(|| put(&"reference")).flatten(),
-            outcome_unknown.then(|| put(&"unknown")).flatten(),
-        ]
+        let [partition, offset, timestamp, attempts, replays, version] =
+            &mut std::array::from_fn(|_| NumBuffer::<i64>::new());
+        let replay_count = i64::from(record.replay().map_or(0, Replay::round)).format_into(replays);
+        let id = [&settings.group, ":", &record.id(), ":", replay_count].concat();
+        let (topic_id, failed_at) =
+            (format!("{:x}", self.topic_id), format!("{:.3}", self.failed_at));
+        let values: [Option<&str>; OWN_HEADERS.len()] = [
+            Some(class),
+            Some(message),
+            Some(record.topic()),
+            Some(i64::from(record.partition()).format_into(partition)),
+            Some(record.offset().format_into(offset)),
+            record.timestamp().map(|at| at.format_into(timestamp)),
+            Some(&topic_id),
+            Some(&settings.group),
+            settings.handler_version.as_deref(),
+            Some(&failed_at),
+            Some(i64::from(record.attempt()).format_into(attempts)),
+            Some(replay_count),
+            Some(&id),
+            Some(i64::from(FORMAT_VERSION).format_into(version)),
+            (extent != Extent::Whole).then_some("reference"),
+            outcome_unknown.then_some("unknown"),
+        ];
+        for (name, value) in OWN_HEADERS.iter().zip(values) {
+            if let Some(value) = value {
+                headers.push(name.as_bytes(), Some(value.as_bytes()));
+            }
+        }
     }
 }
 

@@ -39,6 +39,7 @@ mod error;
 mod failure;
 mod forwarder;
 mod handle;
+mod headers;
 mod holds;
 mod kafka;
 mod oauth;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::chunk::{add_header, decode_headers};
+use crate::headers;
 use crate::{Header, Record};
 
 /// A record to write to a topic on the engine's cluster. A key goes to the partition that Java's
@@ -62,12 +62,12 @@ impl Output {
 
     /// Adds a header.
     pub fn header(self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
-        Self { headers: add_header(&self.headers, name.as_ref(), value.as_ref()), ..self }
+        Self { headers: headers::add(&self.headers, name.as_ref(), value.as_ref()), ..self }
     }
 
     /// Its headers, in order.
     pub fn headers(&self) -> impl Iterator<Item = Header<'_>> {
-        decode_headers(&self.headers)
+        headers::decode(&self.headers)
     }
 
     pub(crate) fn size(&self) -> usize {

@@ -8,7 +8,8 @@ use bytes::Bytes;
 use serde::Deserialize;
 use weirline_core::Errand;
 
-use crate::chunk::{Chunk, ChunkWriter, Entry, add_header, encode_headers};
+use crate::chunk::{Chunk, ChunkWriter, Entry};
+use crate::headers;
 use crate::{Failure, Position, Replay, Tenure};
 
 /// One Kafka record. It is owned and cheap to clone.
@@ -283,7 +284,7 @@ impl RecordBuilder {
 
     /// Adds a header.
     pub fn header(self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Self {
-        Self { headers: add_header(&self.headers, name.as_ref(), value.as_ref()), ..self }
+        Self { headers: headers::add(&self.headers, name.as_ref(), value.as_ref()), ..self }
     }
 
     /// Sets the key, the value and all headers, any of which may be null.
@@ -293,7 +294,7 @@ impl RecordBuilder {
         value: Option<&[u8]>,
         headers: impl IntoIterator<Item = Header<'a>>,
     ) -> Self {
-        let headers = encode_headers(&Vec::from_iter(headers));
+        let headers = headers::encode(headers);
         Self { key: key.map(Vec::from), value: value.map(Vec::from), headers, ..self }
     }
 

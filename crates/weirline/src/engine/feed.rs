@@ -14,7 +14,8 @@ use super::gaps::OutOfRange;
 use super::mailbox::{BYTES_PER_RECORD, Mail};
 use super::partition_actor::PartitionMessage;
 use super::shared::Shared;
-use crate::chunk::{Chunk, ChunkWriter, decode_headers, encode_headers};
+use crate::chunk::{Chunk, ChunkWriter};
+use crate::headers;
 use crate::kafka::offsets::NO_EPOCH;
 use crate::kafka::properties::CLIENT_BYTES_PER_RECORD;
 use crate::kafka::raw::{Message, Queue};
@@ -253,7 +254,7 @@ impl Copy<'_> {
     /// Puts a record of a private topic back as it was in its source.
     fn take_replay(&mut self, message: &Message) -> Result<(), Halt> {
         let at = || self.assignment.name.at(message.offset());
-        let mut headers = Vec::from_iter(decode_headers(message.headers()));
+        let mut headers = Vec::from_iter(headers::decode(message.headers()));
         let origin = Origin::take_from(&mut headers).map_err(|later| {
             let error = format!("{} is of format {later}, which needs a later release", at());
             Halt::Unreadable(Error::Kafka(error))
@@ -269,7 +270,7 @@ impl Copy<'_> {
             return Ok(());
         }
         let (key, value) = (message.key(), message.value());
-        self.writer.push(origin.offset, origin.timestamp, key, value, &encode_headers(&headers));
+        self.writer.push(origin.offset, origin.timestamp, key, value, &headers::encode(headers));
         let is_in_order = self.shared.settings.holds_keys() && key.is_some();
         self.replays.push(Replay::new(origin, message.offset(), is_in_order).into());
         Ok(())
