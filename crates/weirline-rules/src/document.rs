@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use jiff::Timestamp;
 use jiter::{Jiter, JiterError, Peek};
+use simdutf8::basic::from_utf8;
 use smallvec::SmallVec;
 use weirline::{Failure, Record};
 
@@ -46,6 +47,9 @@ struct Member {
     /// Of the name with its escapes undone.
     tag: u32,
     value: Span,
+    name_is_verbatim: bool,
+    /// Its value is a string with no escapes.
+    is_verbatim: bool,
 }
 
 /// Differs for most names, so that few have to be compared.
@@ -86,6 +90,8 @@ pub struct Document<'a> {
 pub struct Value<'a> {
     raw: &'a str,
     pub(crate) start: usize,
+    /// It is known to be a string with no escapes.
+    is_verbatim: bool,
     instant: Option<Timestamp>,
 }
 
@@ -97,7 +103,7 @@ impl<'a> Document<'a> {
     /// The record's JSON, as the rules parsed it if they did.
     pub fn of(record: &'a Record) -> Result<Self, Failure> {
         let bytes = record.json_bytes()?;
-        match (record.attachment(), str::from_utf8(bytes)) {
+        match (record.attachment(), from_utf8(bytes)) {
             (Some(index), Ok(text)) => Ok(Self { text, index: Cow::Borrowed(index) }),
             _ => Self::parse(bytes),
         }
@@ -112,10 +118,10 @@ impl<'a> Document<'a> {
                 LARGEST_INPUT >> 20
             )));
         }
-        let text = str::from_utf8(bytes).map_err(|_| malformed("the value is not UTF-8 text"))?;
+        let text = from_utf8(bytes).map_err(|_| malformed("the value is not UTF-8 text"))?;
         let mut scan = Scan { text, cursor: Jiter::new(bytes), members: SmallVec::new() };
         let root = scan.cursor.peek().map_err(Stop::from).and_then(|first| scan.value(first, 0));
-        match root.and_then(|root| Ok(scan.cursor.finish().map(|()| root)?)) {
+        match root.and_then(|(root, _)| Ok(scan.cursor.finish().map(|()| root)?)) {
             Ok(root) => Ok(Self {
                 text,
                 index: Cow::Owned(Index { root, members: scan.members, instants: SmallVec::new() }),
@@ -133,32 +139,31 @@ impl<'a> Document<'a> {
 
     /// The whole of it.
     pub fn root(&self) -> Value<'a> {
-        self.value_at(self.index.root)
+        self.value_at(self.index.root, false)
     }
 
     /// The field with this name, or else the one that its dots lead to, as in `address.city`.
     #[inline]
     pub fn get(&self, path: &str) -> Option<Value<'a>> {
-        self.find(self.index.root.0, path).map(|span| self.value_at(span))
+        self.find(self.index.root.0, path).map(|it| self.value_at(it.value, it.is_verbatim))
     }
 
     /// As [`get`](Self::get), and quicker for many fields in about their own order. `place` starts
     /// at 0, and keeps where the next is looked for first.
-    #[inline]
+    #[inline(always)]
     pub fn get_in_turn(&self, path: &str, place: &mut usize) -> Option<Value<'a>> {
-        let (members, wanted) = (&self.index.members[..], (tag_of(path), self.index.root.0));
-        let is_it = |it: &Member| (it.tag, it.object) == wanted && is_named(self.text, it, path);
-        let (before, after) = members.split_at(members.len().min(*place));
-        let ahead = after.iter().position(is_it).map(|ahead| before.len() + ahead);
-        let Some(found) = ahead.or_else(|| before.iter().position(is_it)) else {
-            return path.contains('.').then(|| self.get(path)).flatten();
+        let found = match self.index.members.get(*place) {
+            Some(next) if next.object == self.index.root.0 && is_named(self.text, next, path) => {
+                *place += 1;
+                next
+            }
+            _ => self.find_from(path, place)?,
         };
-        *place = found + 1;
-        Some(self.value_at(members[found].value))
+        Some(self.value_at(found.value, found.is_verbatim))
     }
 
     /// As [`get`](Self::get), but a field that is missing or null is a rejection.
-    #[inline]
+    #[inline(always)]
     pub fn require(&self, path: &str) -> Result<Value<'a>, Failure> {
         let found = self.get(path).filter(|value| value.kind() != Kind::Null);
         found.ok_or_else(|| {
@@ -167,25 +172,39 @@ impl<'a> Document<'a> {
         })
     }
 
-    fn find(&self, object: u32, path: &str) -> Option<Span> {
-        let member = |name: &str| {
-            let tag = tag_of(name);
-            let is_it = |member: &&Member| {
-                (member.tag, member.object) == (tag, object) && is_named(self.text, member, name)
-            };
-            Some(self.index.members.iter().find(is_it)?.value)
-        };
+    fn find(&self, object: u32, path: &str) -> Option<&Member> {
+        let members = &self.index.members[..];
+        let member = |name| Some(&members[self.position(members, object, name)?]);
         member(path).or_else(|| {
-            path.split_once('.').and_then(|(first, rest)| self.find(member(first)?.0, rest))
+            let (first, rest) = path.split_once('.')?;
+            self.find(member(first)?.value.0, rest)
         })
     }
 
+    fn find_from(&self, path: &str, place: &mut usize) -> Option<&Member> {
+        let (members, root) = (&self.index.members[..], self.index.root.0);
+        let (before, after) = members.split_at(members.len().min(*place));
+        let ahead = self.position(after, root, path).map(|ahead| before.len() + ahead);
+        let Some(found) = ahead.or_else(|| self.position(before, root, path)) else {
+            return path.contains('.').then(|| self.find(root, path)).flatten();
+        };
+        *place = found + 1;
+        Some(&members[found])
+    }
+
     #[inline]
-    fn value_at(&self, span: Span) -> Value<'a> {
+    fn position(&self, among: &[Member], object: u32, name: &str) -> Option<usize> {
+        let tag = tag_of(name);
+        (among.iter())
+            .position(|it| it.tag == tag && it.object == object && is_named(self.text, it, name))
+    }
+
+    #[inline]
+    fn value_at(&self, span: Span, is_verbatim: bool) -> Value<'a> {
         let start = span.0 as usize;
         let instant =
             self.index.instants.iter().find(|(at, _)| *at == start).map(|&(_, instant)| instant);
-        Value { raw: &self.text[span.range()], start, instant }
+        Value { raw: &self.text[span.range()], start, is_verbatim, instant }
     }
 
     pub(crate) fn text(&self) -> &'a str {
@@ -214,9 +233,13 @@ impl<'a> Value<'a> {
     }
 
     /// A string's contents, or the JSON text of anything else.
-    #[inline]
+    #[inline(always)]
     pub fn text(self) -> Cow<'a, str> {
-        if self.kind() == Kind::String { unquoted(self.raw) } else { self.raw.into() }
+        match self.is_verbatim {
+            true => self.raw[1..self.raw.len() - 1].into(),
+            false if self.kind() == Kind::String => unquoted(self.raw),
+            false => self.raw.into(),
+        }
     }
 
     /// A number, or a string that spells one.
@@ -252,7 +275,7 @@ impl<'a> Value<'a> {
         Some(
             items
                 .into_iter()
-                .map(|item| Self { raw: item.get(), start: 0, instant: None })
+                .map(|item| Self { raw: item.get(), start: 0, is_verbatim: false, instant: None })
                 .collect(),
         )
     }
@@ -274,12 +297,9 @@ fn name_of<'a>(text: &'a str, member: &Member) -> Cow<'a, str> {
 
 #[inline]
 fn is_named(text: &str, member: &Member, name: &str) -> bool {
-    // Undoing an escape always makes a name shorter.
-    let written = &text.as_bytes()[member.name.range()];
-    if written.len() == name.len() {
-        written.iter().zip(name.bytes()).all(|(&a, b)| a == b && a != b'\\')
-    } else {
-        name_of(text, member) == name
+    match member.name_is_verbatim {
+        true => text.as_bytes()[member.name.range()] == *name.as_bytes(),
+        false => name_of(text, member) == name,
     }
 }
 
@@ -302,30 +322,40 @@ struct Scan<'a> {
 }
 
 impl Scan<'_> {
-    fn value(&mut self, first: Peek, depth: usize) -> Result<Span, Stop> {
-        let start = self.cursor.current_index() as u32;
+    /// Also says whether it is a string with no escapes, as undoing one always makes a text shorter.
+    #[inline(always)]
+    fn value(&mut self, first: Peek, depth: usize) -> Result<(Span, bool), Stop> {
+        let (start, mut decoded) = (self.cursor.current_index(), None);
         match first {
-            Peek::Array | Peek::Object if depth == DEEPEST_NESTING => return Err(Stop::TooDeep),
-            Peek::Object => self.object(start, depth + 1)?,
-            Peek::Array => {
-                let (kept, mut item) = (self.members.len(), self.cursor.known_array()?);
-                while let Some(first) = item {
-                    self.value(first, depth + 1)?;
-                    self.members.truncate(kept);
-                    item = self.cursor.array_step()?;
-                }
-            }
             // Decoding, unlike skipping, finds half a surrogate pair.
-            Peek::String => drop(self.cursor.known_str()?),
+            Peek::String => decoded = Some(self.cursor.known_str()?.len()),
+            Peek::Array | Peek::Object if depth == DEEPEST_NESTING => return Err(Stop::TooDeep),
+            Peek::Object => self.object(start as u32, depth + 1)?,
+            Peek::Array => self.array(depth + 1)?,
             _ => self.cursor.known_skip(first)?,
         }
-        Ok(Span(start, self.cursor.current_index() as u32))
+        let end = self.cursor.current_index();
+        Ok((
+            Span(start as u32, end as u32),
+            decoded.is_some_and(|length| start + length + 2 == end),
+        ))
+    }
+
+    fn array(&mut self, depth: usize) -> Result<(), Stop> {
+        let (kept, mut item) = (self.members.len(), self.cursor.known_array()?);
+        while let Some(first) = item {
+            self.value(first, depth)?;
+            self.members.truncate(kept);
+            item = self.cursor.array_step()?;
+        }
+        Ok(())
     }
 
     fn object(&mut self, object: u32, depth: usize) -> Result<(), Stop> {
         let (first_member, mut from) = (self.members.len(), object as usize);
-        let mut next_tag = self.cursor.known_object()?.map(tag_of);
-        while let Some(tag) = next_tag {
+        let tag_and_length = |name: &str| (tag_of(name), name.len());
+        let mut next = self.cursor.known_object()?.map(tag_and_length);
+        while let Some((tag, length)) = next {
             // Only punctuation and white space lie around a name's quotes.
             let around = &self.text.as_bytes()[from..self.cursor.current_index()];
             let is_quote = |byte: &u8| *byte == b'"';
@@ -335,12 +365,15 @@ impl Scan<'_> {
                 .zip(around.iter().rposition(is_quote))
                 .expect("a name");
             let name = Span((from + open + 1) as u32, (from + close) as u32);
+            let name_is_verbatim = open + 1 + length == close;
+
             let first = self.cursor.peek()?;
-            let value = self.value(first, depth)?;
-            self.members.push(Member { object, name, tag, value });
+            let (value, is_verbatim) = self.value(first, depth)?;
+            self.members.push(Member { object, name, tag, value, name_is_verbatim, is_verbatim });
             from = value.1 as usize;
-            next_tag = self.cursor.next_key()?.map(tag_of);
+            next = self.cursor.next_key()?.map(tag_and_length);
         }
+
         let members = &self.members[first_member..];
         let own = || members.iter().filter(|member| member.object == object);
         let has_twins = (members.len() > FEW_NAMES || share_a_tag(members)) && {

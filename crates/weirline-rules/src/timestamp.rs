@@ -177,8 +177,14 @@ fn read_iso(text: &str) -> Option<Result<Moment, TimeError>> {
 
 /// Reads ISO 8601 and RFC 3339 with their common variations, and RFC 2822.
 pub fn read_moment(text: &str) -> Result<Moment, TimeError> {
+    // Nearly every text starts so, and none that does is a number or has its day first.
+    if let [b'1' | b'2', b'0'..=b'9', b'0'..=b'9', b'0'..=b'9', b'-', ..] = text.as_bytes()
+        && let Some(moment) = read_iso(text)
+    {
+        return moment;
+    }
     // `20260403` is a date to ISO 8601, and seconds to others.
-    if !text.contains(':') && Decimal::parse(text.trim()).is_some() {
+    if Decimal::parse(text.trim()).is_some() {
         return Err(NO_UNIT);
     }
     let (trimmed, digits) = (text.trim(), leading_digits(text.trim()));
