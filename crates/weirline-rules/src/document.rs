@@ -402,6 +402,22 @@ mod tests {
     }
 
     #[test]
+    fn names_and_strings_read_as_another_parser_reads_them_with_any_escapes() {
+        let pieces = ["", "a", "é", r"\\", r#"\""#, r"\n", r"\/", r"\u0061", r"\ud83d\ude00"];
+        for written in pieces.iter().flat_map(|a| pieces.map(|b| format!(r#""{a}{b}""#))) {
+            let meant: String = serde_json::from_str(&written).unwrap();
+            let text = format!(r#"{{"first": {{ {written}: 1 }}, {written} : {written} }}"#);
+            let document = Document::parse(text.as_bytes()).unwrap();
+            assert_eq!(document.get(&meant).unwrap().text(), meant);
+            for mut place in 0..4 {
+                assert_eq!(document.get_in_turn(&meant, &mut place).unwrap().text(), meant);
+            }
+            let unread = &written[1..written.len() - 1];
+            assert_eq!(document.get(unread).is_some(), unread == meant);
+        }
+    }
+
+    #[test]
     fn what_two_readers_could_read_differently_is_malformed() {
         let many: String = (0..100).map(|n| format!(r#""n{n}":1,"#)).collect();
         let deep = "[".repeat(DEEPEST_NESTING + 1) + &"]".repeat(DEEPEST_NESTING + 1);

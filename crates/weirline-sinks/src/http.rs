@@ -294,6 +294,13 @@ async fn read_answer(mut response: Response) -> Vec<u8> {
 mod tests {
     use super::*;
 
+    /// A receiver keeps these, so a batch must get the same one from every release.
+    #[test]
+    fn the_key_of_a_batch_is_its_first_id_and_half_the_sha_256_of_its_offsets() {
+        let at = |offset| Record::builder().topic("t").offset(offset).timestamp(5).build();
+        assert_eq!(idempotency_key(&[at(7), at(9)]), "t:0:7:5+73cfe01d0c04fe76944d229ca4b5d7b0");
+    }
+
     #[test]
     fn retry_after_is_seconds_or_a_date_and_at_most_a_minute() {
         let wait = |text: &str| retry_after(&text.try_into().unwrap());
