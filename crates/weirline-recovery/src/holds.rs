@@ -76,7 +76,7 @@ impl Recovery {
 
     fn describe(&self, HeldKey { topic, partition, key, letters, .. }: HeldKey) -> Result<Hold> {
         let origin = |&HeldLetter { offset, timestamp, .. }| Origin {
-            topic: topic.clone(),
+            topic: topic.as_str().into(),
             partition,
             offset,
             timestamp,
@@ -91,7 +91,7 @@ impl Recovery {
                     offset: origin.offset,
                     id: Some(letter.id),
                     state: Some(letter.state),
-                    error_class: Some(letter.class.clone()),
+                    error_class: Some(letter.class.to_string()),
                     error_message: Some(letter.message.clone()),
                     failed_at: Some(letter.failed_at),
                 },

@@ -156,7 +156,12 @@ impl<F: FnMut(u64)> Auditor<'_, F> {
             recovery.client.topics().iter().position(|source| *source == topic).unwrap_or(0);
         let unstored =
             self.unstored.remove(&(topic.clone(), partition.partition)).unwrap_or_default();
-        let first = Origin { topic, partition: partition.partition, offset: from, timestamp: -1 };
+        let first = Origin {
+            topic: topic.into(),
+            partition: partition.partition,
+            offset: from,
+            timestamp: -1,
+        };
         let mut letters = Letters { ahead: VecDeque::new(), next: self.has_store.then_some(first) };
         let [since, until] =
             [self.options.since, self.options.until].map(|at| at.map(Timestamp::as_millisecond));

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use compact_str::CompactString;
 use jiff::Timestamp;
 use tokio_postgres::types::{ToSql, Type};
 use weirline_sinks::rusqlite::types::{Assign, ValueRef};
@@ -30,7 +31,7 @@ static SOCKETS: LazyLock<std::io::Result<tokio::runtime::Runtime>> = LazyLock::n
 #[derive(Clone, Debug)]
 pub(crate) enum Value {
     Integer(Option<i64>),
-    Text(Option<String>),
+    Text(Option<CompactString>),
     Bytes(Option<Vec<u8>>),
     Time(Timestamp),
 }
@@ -49,10 +50,15 @@ value_from! {
     Option<i64> => |number| Self::Integer(number),
     &str => |text| Some(text).into(),
     &String => |text| Some(&**text).into(),
-    // PostgreSQL's text cannot hold a NUL.
-    Option<&str> => |text| Self::Text(text.map(|text| text.replace('\0', "\u{fffd}"))),
+    &CompactString => |text| Some(&**text).into(),
+    Option<&str> => |text| Self::Text(text.map(storable)),
     Option<&[u8]> => |bytes| Self::Bytes(bytes.map(Vec::from)),
     Timestamp => |time| Self::Time(time),
+}
+
+/// PostgreSQL's text cannot hold a NUL.
+pub(super) fn storable(text: &str) -> CompactString {
+    if text.contains('\0') { text.replace('\0', "\u{fffd}").into() } else { text.into() }
 }
 
 macro_rules! values {
@@ -72,8 +78,17 @@ impl Row {
         self.maybe_integer().unwrap_or_default()
     }
 
-    pub(crate) fn maybe_text(&mut self) -> Option<String> {
+    /// A text that is mostly short enough to need no allocation.
+    pub(crate) fn maybe_name(&mut self) -> Option<CompactString> {
         if let Some(Value::Text(text)) = self.0.next() { text } else { None }
+    }
+
+    pub(crate) fn name(&mut self) -> CompactString {
+        self.maybe_name().unwrap_or_default()
+    }
+
+    pub(crate) fn maybe_text(&mut self) -> Option<String> {
+        self.maybe_name().map(String::from)
     }
 
     pub(crate) fn text(&mut self) -> String {
@@ -153,9 +168,9 @@ impl Connection {
         match self {
             Self::Sqlite(connection) => on_sqlite(connection, sql, [parameters]),
             Self::Postgres(connection) => {
-                let typed = parameters.into_iter().map(|value| match value {
-                    Value::Integer(number) => (Box::new(number) as Parameter, Type::INT8),
-                    Value::Text(text) => (Box::new(text) as _, Type::TEXT),
+                let typed = parameters.iter().map(|value| match value {
+                    Value::Integer(number) => (Box::new(number) as Parameter<'_>, Type::INT8),
+                    Value::Text(text) => (Box::new(text.as_deref()) as _, Type::TEXT),
                     Value::Bytes(bytes) => (Box::new(bytes) as _, Type::BYTEA),
                     Value::Time(time) => (Box::new(time) as _, Type::TIMESTAMPTZ),
                 });
@@ -171,37 +186,59 @@ impl Connection {
         sql: &str,
         rows: impl IntoIterator<Item = Vec<Value>>,
     ) -> Result<Vec<Row>> {
-        let connection = match self {
-            Self::Sqlite(connection) => {
-                return on_sqlite(connection, &sql.replace("{from}", ""), rows);
-            }
-            Self::Postgres(connection) => connection,
-        };
-        let mut columns = Vec::<Vec<Value>>::new();
-        for row in rows {
-            columns.resize_with(row.len(), Vec::new);
-            columns.iter_mut().zip(row).for_each(|(column, value)| column.push(value));
+        match self {
+            Self::Sqlite(connection) => for_each_on_sqlite(connection, sql, rows),
+            Self::Postgres(connection) => for_each_on_postgres(connection, sql, rows),
         }
-        if columns.is_empty() {
-            return Ok(Vec::new());
-        }
-        let list =
-            |prefix| Vec::from_iter((1..=columns.len()).map(|n| format!("{prefix}{n}"))).join(", ");
-        let (from, sql) = (
-            format!("FROM unnest({}) AS given({})", list("$"), list("c")),
-            sql.replace('$', "given.c"),
-        );
-        let sql = match sql.contains("{from}") {
-            true if sql.starts_with("DELETE") => {
-                sql.replace("{from}", &from.replacen("FROM", "USING", 1))
-            }
-            true => sql.replace("{from}", &from),
-            false => format!(
-                "SELECT found.* {from}, LATERAL (SELECT * FROM ({sql}) AS one OFFSET 0) AS found"
-            ),
-        };
-        on_postgres(connection, &sql, columns.into_iter().map(array).collect())
     }
+}
+
+fn for_each_on_sqlite(
+    connection: &rusqlite::Connection,
+    sql: &str,
+    rows: impl IntoIterator<Item = Vec<Value>>,
+) -> Result<Vec<Row>> {
+    // A failure ends the whole transaction, so SQLite need not journal the pages of each row.
+    let sql = match sql.split_once(' ') {
+        Some((verb @ ("INSERT" | "UPDATE"), rest)) => &format!("{verb} OR FAIL {rest}"),
+        _ => sql,
+    };
+    // Outside a transaction, each row would lock and unlock the file.
+    let own = connection.is_autocommit().then(|| connection.unchecked_transaction()).transpose()?;
+    let found = on_sqlite(connection, &sql.replace("{from}", ""), rows)?;
+    own.map(rusqlite::Transaction::commit).transpose()?;
+    Ok(found)
+}
+
+fn for_each_on_postgres(
+    connection: &PostgresConnection,
+    sql: &str,
+    rows: impl IntoIterator<Item = Vec<Value>>,
+) -> Result<Vec<Row>> {
+    let mut columns = Vec::<Vec<Value>>::new();
+    for row in rows {
+        columns.resize_with(row.len(), Vec::new);
+        columns.iter_mut().zip(row).for_each(|(column, value)| column.push(value));
+    }
+    if columns.is_empty() {
+        return Ok(Vec::new());
+    }
+    let list =
+        |prefix| Vec::from_iter((1..=columns.len()).map(|n| format!("{prefix}{n}"))).join(", ");
+    let (from, sql) = (
+        format!("FROM unnest({}) AS given({})", list("$"), list("c")),
+        sql.replace('$', "given.c"),
+    );
+    let sql = match sql.contains("{from}") {
+        true if sql.starts_with("DELETE") => {
+            sql.replace("{from}", &from.replacen("FROM", "USING", 1))
+        }
+        true => sql.replace("{from}", &from),
+        false => format!(
+            "SELECT found.* {from}, LATERAL (SELECT * FROM ({sql}) AS one OFFSET 0) AS found"
+        ),
+    };
+    on_postgres(connection, &sql, columns.iter().map(|column| array(column)).collect())
 }
 
 fn open_sqlite(path: &Path) -> Result<rusqlite::Connection> {
@@ -220,7 +257,7 @@ impl rusqlite::ToSql for Value {
     fn to_sql(&self, to: Assign<'_>) -> rusqlite::Result<()> {
         match self {
             Self::Integer(number) => rusqlite::ToSql::to_sql(number, to),
-            Self::Text(text) => rusqlite::ToSql::to_sql(text, to),
+            Self::Text(text) => rusqlite::ToSql::to_sql(&text.as_deref(), to),
             Self::Bytes(bytes) => rusqlite::ToSql::to_sql(bytes, to),
             // All of one length, so that they sort as text.
             Self::Time(time) => rusqlite::ToSql::to_sql(&format!("{time:.3}"), to),
@@ -249,19 +286,20 @@ fn on_sqlite(
     Ok(found)
 }
 
-type Parameter = Box<dyn ToSql + Sync>;
+type Parameter<'a> = Box<dyn ToSql + Sync + 'a>;
 
-fn array(column: Vec<Value>) -> (Parameter, Type) {
+fn array<'a>(column: &'a [Value]) -> (Parameter<'a>, Type) {
     macro_rules! of {
         ($variant:ident, $item:expr, $type:ident) => {{
-            let item = |value| if let Value::$variant(it) = value { $item(it) } else { None };
-            (Box::new(Vec::from_iter(column.into_iter().map(item))) as Parameter, Type::$type)
+            let item =
+                |value: &'a Value| if let Value::$variant(it) = value { $item(it) } else { None };
+            (Box::new(Vec::from_iter(column.iter().map(item))) as Parameter<'a>, Type::$type)
         }};
     }
     match column[0] {
-        Value::Integer(_) => of!(Integer, std::convert::identity, INT8_ARRAY),
-        Value::Text(_) => of!(Text, std::convert::identity, TEXT_ARRAY),
-        Value::Bytes(_) => of!(Bytes, std::convert::identity, BYTEA_ARRAY),
+        Value::Integer(_) => of!(Integer, Option::as_ref, INT8_ARRAY),
+        Value::Text(_) => of!(Text, Option::as_deref, TEXT_ARRAY),
+        Value::Bytes(_) => of!(Bytes, Option::as_deref, BYTEA_ARRAY),
         Value::Time(_) => of!(Time, Some, TIMESTAMPTZ_ARRAY),
     }
 }
@@ -277,7 +315,7 @@ fn wait_for<T>(request: impl Future<Output = Result<T, tokio_postgres::Error>>) 
 fn on_postgres(
     connection: &PostgresConnection,
     sql: &str,
-    parameters: Vec<(Parameter, Type)>,
+    parameters: Vec<(Parameter<'_>, Type)>,
 ) -> Result<Vec<Row>> {
     let parameters =
         Vec::from_iter(parameters.iter().map(|(value, kind)| (&**value, kind.clone())));
@@ -287,7 +325,7 @@ fn on_postgres(
                 Type::INT8 => Value::Integer(row.try_get(at)?),
                 Type::BYTEA => Value::Bytes(row.try_get(at)?),
                 Type::TIMESTAMPTZ => Value::Time(row.try_get(at)?),
-                _ => Value::Text(row.try_get(at)?),
+                _ => Value::Text(row.try_get::<_, Option<&str>>(at)?.map(CompactString::from)),
             })
         };
         Ok(Row((0..row.len()).map(value).collect::<Result<Vec<_>>>()?.into_iter()))

@@ -4,6 +4,7 @@
 
 use std::fmt::Write;
 
+use compact_str::{CompactString, format_compact};
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 use weirline::{ReviewAction, ReviewEvent};
@@ -17,17 +18,17 @@ const COLUMNS: &str = "action, happened_at, who, why, error_class, forced, corre
 /// A letter's steps, each as `<action id>/<round>/<action>`. Only edits happen twice in a round, so
 /// they have their time instead of their name.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct History(pub(super) String);
+pub(crate) struct History(pub(super) CompactString);
 
 impl History {
     fn steps(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.split(' ').filter_map(|step| step.split_once('/'))
     }
 
-    fn mark(event: &ReviewEvent) -> String {
+    fn mark(event: &ReviewEvent) -> CompactString {
         match event.action {
-            ReviewAction::Edited => format!("{}/{}", event.round, event.at),
-            action => format!("{}/{}", event.round, action),
+            ReviewAction::Edited => format_compact!("{}/{}", event.round, event.at),
+            action => format_compact!("{}/{}", event.round, action),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Reads dead letters: their standing alone, or whole.
 
+use compact_str::CompactString;
 use jiff::Timestamp;
 use weirline::Record;
 
@@ -24,7 +25,7 @@ pub(super) const AT_ORIGIN: &str = "consumer_group = $1 AND original_topic = $2 
 /// What tells one source record from every other.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Origin {
-    pub(crate) topic: String,
+    pub(crate) topic: CompactString,
     pub(crate) partition: i32,
     pub(crate) offset: i64,
     pub(crate) timestamp: i64,
@@ -65,11 +66,11 @@ pub(crate) struct Standing {
     pub(crate) state: State,
     /// The latest replay.
     pub(crate) round: u32,
-    pub(crate) class: String,
+    pub(crate) class: CompactString,
     pub(crate) message: String,
     /// The replay that the class and message come from.
     pub(crate) error_round: u32,
-    pub(crate) partner: Option<String>,
+    pub(crate) partner: Option<CompactString>,
     pub(crate) failed_at: Timestamp,
     /// The replay that the stored record comes from: 0, unless its first dead letter is not in yet.
     pub(crate) payload_round: u32,
@@ -78,19 +79,19 @@ pub(crate) struct Standing {
 
 impl Standing {
     fn read(row: &mut Row) -> Self {
-        let (id, topic, partition) = (row.integer(), row.text(), row.integer() as i32);
+        let (id, topic, partition) = (row.integer(), row.name(), row.integer() as i32);
         Self {
             id,
             origin: Origin { topic, partition, offset: row.integer(), timestamp: row.integer() },
-            state: row.text().parse().unwrap_or(State::PendingReview),
+            state: row.name().parse().unwrap_or(State::PendingReview),
             round: row.integer() as u32,
-            class: row.text(),
+            class: row.name(),
             message: row.text(),
             error_round: row.integer() as u32,
-            partner: row.maybe_text(),
+            partner: row.maybe_name(),
             failed_at: row.time(),
             payload_round: row.integer() as u32,
-            history: History(row.text()),
+            history: History(row.name()),
         }
     }
 }
@@ -132,7 +133,7 @@ pub(crate) fn unresolved(connection: &Connection, ids: &[i64]) -> Result<Vec<(i6
     let rows = connection.for_each(query, ids.iter().map(|&id| values![id]))?;
     Ok(rows
         .into_iter()
-        .filter_map(|mut row| Some((row.integer(), row.text().parse().ok()?)))
+        .filter_map(|mut row| Some((row.integer(), row.name().parse().ok()?)))
         .collect())
 }
 
@@ -225,9 +226,9 @@ fn read_letter(standing: Standing, mut row: Row) -> Letter {
         id,
         state,
         replay_count: round,
-        error_class: class,
+        error_class: class.into(),
         error_message: message,
-        partner_id: partner,
+        partner_id: partner.map(String::from),
         failed_at,
         trace_id: row.maybe_text(),
         handler_version: row.maybe_text(),

@@ -5,10 +5,11 @@
 
 use std::collections::BTreeSet;
 
+use compact_str::CompactString;
 use weirline::{DeadLetter, ReviewAction, ReviewEvent};
 
 use super::counts::Changes;
-use super::database::{Connection, values};
+use super::database::{Connection, storable, values};
 use super::events::History;
 use super::letters::{self, AT_ORIGIN, Origin, Standing};
 use super::{events, next_id};
@@ -18,8 +19,8 @@ use crate::{Result, State, time};
 const LONGEST_NAME: usize = 256;
 const LONGEST_MESSAGE: usize = 4096;
 
-fn cut(text: &str, limit: usize) -> String {
-    text[..text.floor_char_boundary(limit)].replace('\0', "\u{fffd}")
+fn cut(text: &str, limit: usize) -> CompactString {
+    storable(&text[..text.floor_char_boundary(limit)])
 }
 
 /// A record that has landed stays so. Otherwise the latest round counts, and its latest stage.
@@ -41,7 +42,7 @@ impl Standing {
             state: State::PendingReview,
             round: letter.round,
             class: cut(&letter.class, LONGEST_NAME),
-            message: cut(&letter.message, LONGEST_MESSAGE),
+            message: cut(&letter.message, LONGEST_MESSAGE).into(),
             error_round: letter.round,
             partner: letter
                 .partner
@@ -58,7 +59,7 @@ impl Standing {
     pub(crate) fn failure(&self) -> ReviewEvent {
         let (record, at) = (self.origin.record_id(), self.failed_at.as_millisecond());
         let mut event = ReviewEvent::new(record, ReviewAction::Failed, self.error_round, at);
-        (event.class, event.why) = (Some(self.class.clone()), Some(self.message.clone()));
+        (event.class, event.why) = (Some(self.class.to_string()), Some(self.message.clone()));
         event
     }
 
@@ -77,7 +78,7 @@ impl Standing {
         self.round = self.round.max(event.round);
         if event.action == ReviewAction::Failed && event.round > self.error_round {
             self.class = cut(event.class.as_deref().unwrap_or_default(), LONGEST_NAME);
-            self.message = cut(event.why.as_deref().unwrap_or_default(), LONGEST_MESSAGE);
+            self.message = cut(event.why.as_deref().unwrap_or_default(), LONGEST_MESSAGE).into();
             self.error_round = event.round;
         }
     }
