@@ -1,20 +1,14 @@
 //! A record's JSON, checked once and indexed, with every value still in its own spelling.
 
 use std::borrow::Cow;
-use std::hash::{BuildHasher, Hasher};
-use std::ops::Range;
 
 use jiff::Timestamp;
-use jiter::{Jiter, JiterError, Peek};
 use simdutf8::basic::from_utf8;
-use smallvec::SmallVec;
 use weirline::{Failure, Record};
 
+use crate::index::{Index, Member, Span, tag_of, unquoted};
 use crate::timestamp::TimeRule;
-use crate::{DEEPEST_NESTING, Decimal, LARGEST_INPUT, TimeError};
-
-/// Up to this many names have their tags compared, which mostly settles that none is there twice.
-const FEW_NAMES: usize = 256;
+use crate::{Decimal, LARGEST_INPUT, TimeError};
 
 /// The JSON types.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,56 +20,6 @@ pub enum Kind {
     String,
     Array,
     Object,
-}
-
-#[derive(Clone, Copy)]
-struct Span(u32, u32);
-
-impl Span {
-    fn range(self) -> Range<usize> {
-        self.0 as usize..self.1 as usize
-    }
-}
-
-/// A member of the outermost object, or of one that only objects lead to.
-#[derive(Clone, Copy)]
-struct Member {
-    /// Where the object that has it starts.
-    object: u32,
-    /// Inside its quotes.
-    name: Span,
-    /// Of the name with its escapes undone.
-    tag: u32,
-    value: Span,
-    name_is_verbatim: bool,
-    /// Its value is a string with no escapes.
-    is_verbatim: bool,
-}
-
-/// Differs for most names, so that few have to be compared.
-#[inline]
-fn tag_of(name: &str) -> u32 {
-    let mut hasher = foldhash::fast::FixedState::default().build_hasher();
-    hasher.write(name.as_bytes());
-    (hasher.finish() >> 32) as u32
-}
-
-fn share_a_tag(members: &[Member]) -> bool {
-    let mut seen = [0u64; 16];
-    members.iter().enumerate().any(|(at, member)| {
-        let (word, bit) = (&mut seen[(member.tag >> 28) as usize], 1 << (member.tag % 64));
-        std::mem::replace(word, *word | bit) & bit != 0
-            && members[..at].iter().any(|it| (it.tag, it.object) == (member.tag, member.object))
-    })
-}
-
-/// Where things are in a text. The rules attach it to a record.
-#[derive(Clone)]
-pub(crate) struct Index {
-    root: Span,
-    members: SmallVec<Member, 10>,
-    /// What the rules made of the values that start at these places.
-    pub(crate) instants: SmallVec<(usize, Timestamp), 1>,
 }
 
 /// A record's JSON.
@@ -119,22 +63,7 @@ impl<'a> Document<'a> {
             )));
         }
         let text = from_utf8(bytes).map_err(|_| malformed("the value is not UTF-8 text"))?;
-        let mut scan = Scan { text, cursor: Jiter::new(bytes), members: SmallVec::new() };
-        let root = scan.cursor.peek().map_err(Stop::from).and_then(|first| scan.value(first, 0));
-        match root.and_then(|(root, _)| Ok(scan.cursor.finish().map(|()| root)?)) {
-            Ok(root) => Ok(Self {
-                text,
-                index: Cow::Owned(Index { root, members: scan.members, instants: SmallVec::new() }),
-            }),
-            Err(Stop::Syntax(error)) => Err(malformed(format!(
-                "the value is not JSON: {}",
-                error.description(&scan.cursor)
-            ))),
-            Err(Stop::Twice) => Err(malformed("an object has the same name twice")),
-            Err(Stop::TooDeep) => Err(malformed(format!(
-                "the value nests deeper than the limit of {DEEPEST_NESTING}"
-            ))),
-        }
+        Ok(Self { text, index: Cow::Owned(Index::of(text).map_err(malformed)?) })
     }
 
     /// The whole of it.
@@ -153,7 +82,7 @@ impl<'a> Document<'a> {
     #[inline(always)]
     pub fn get_in_turn(&self, path: &str, place: &mut usize) -> Option<Value<'a>> {
         let found = match self.index.members.get(*place) {
-            Some(next) if next.object == self.index.root.0 && is_named(self.text, next, path) => {
+            Some(next) if next.object == self.index.root.0 && next.is_named(self.text, path) => {
                 *place += 1;
                 next
             }
@@ -172,13 +101,20 @@ impl<'a> Document<'a> {
         })
     }
 
+    #[inline(always)]
     fn find(&self, object: u32, path: &str) -> Option<&Member> {
+        self.member(object, path).or_else(|| self.find_nested(object, path))
+    }
+
+    fn find_nested(&self, object: u32, path: &str) -> Option<&Member> {
+        let (first, rest) = path.split_once('.')?;
+        self.find(self.member(object, first)?.value.0, rest)
+    }
+
+    #[inline(always)]
+    fn member(&self, object: u32, name: &str) -> Option<&Member> {
         let members = &self.index.members[..];
-        let member = |name| Some(&members[self.position(members, object, name)?]);
-        member(path).or_else(|| {
-            let (first, rest) = path.split_once('.')?;
-            self.find(member(first)?.value.0, rest)
-        })
+        Some(&members[self.position(members, object, name)?])
     }
 
     fn find_from(&self, path: &str, place: &mut usize) -> Option<&Member> {
@@ -186,17 +122,17 @@ impl<'a> Document<'a> {
         let (before, after) = members.split_at(members.len().min(*place));
         let ahead = self.position(after, root, path).map(|ahead| before.len() + ahead);
         let Some(found) = ahead.or_else(|| self.position(before, root, path)) else {
-            return path.contains('.').then(|| self.find(root, path)).flatten();
+            return self.find_nested(root, path);
         };
         *place = found + 1;
         Some(&members[found])
     }
 
-    #[inline]
+    #[inline(always)]
     fn position(&self, among: &[Member], object: u32, name: &str) -> Option<usize> {
         let tag = tag_of(name);
         (among.iter())
-            .position(|it| it.tag == tag && it.object == object && is_named(self.text, it, name))
+            .position(|it| it.tag == tag && it.object == object && it.is_named(self.text, name))
     }
 
     #[inline]
@@ -281,113 +217,10 @@ impl<'a> Value<'a> {
     }
 }
 
-/// `quoted` has been checked.
-fn unquoted(quoted: &str) -> Cow<'_, str> {
-    match quoted.as_bytes().contains(&b'\\') {
-        false => quoted[1..quoted.len() - 1].into(),
-        true => {
-            Jiter::new(quoted.as_bytes()).next_str().expect("a checked string").to_owned().into()
-        }
-    }
-}
-
-fn name_of<'a>(text: &'a str, member: &Member) -> Cow<'a, str> {
-    unquoted(&text[member.name.0 as usize - 1..=member.name.1 as usize])
-}
-
-#[inline]
-fn is_named(text: &str, member: &Member, name: &str) -> bool {
-    match member.name_is_verbatim {
-        true => text.as_bytes()[member.name.range()] == *name.as_bytes(),
-        false => name_of(text, member) == name,
-    }
-}
-
-enum Stop {
-    Syntax(JiterError),
-    Twice,
-    TooDeep,
-}
-
-impl From<JiterError> for Stop {
-    fn from(error: JiterError) -> Self {
-        Self::Syntax(error)
-    }
-}
-
-struct Scan<'a> {
-    text: &'a str,
-    cursor: Jiter<'a>,
-    members: SmallVec<Member, 10>,
-}
-
-impl Scan<'_> {
-    /// Also says whether it is a string with no escapes, as undoing one always makes a text shorter.
-    #[inline(always)]
-    fn value(&mut self, first: Peek, depth: usize) -> Result<(Span, bool), Stop> {
-        let (start, mut decoded) = (self.cursor.current_index(), None);
-        match first {
-            // Decoding, unlike skipping, finds half a surrogate pair.
-            Peek::String => decoded = Some(self.cursor.known_str()?.len()),
-            Peek::Array | Peek::Object if depth == DEEPEST_NESTING => return Err(Stop::TooDeep),
-            Peek::Object => self.object(start as u32, depth + 1)?,
-            Peek::Array => self.array(depth + 1)?,
-            _ => self.cursor.known_skip(first)?,
-        }
-        let end = self.cursor.current_index();
-        Ok((
-            Span(start as u32, end as u32),
-            decoded.is_some_and(|length| start + length + 2 == end),
-        ))
-    }
-
-    fn array(&mut self, depth: usize) -> Result<(), Stop> {
-        let (kept, mut item) = (self.members.len(), self.cursor.known_array()?);
-        while let Some(first) = item {
-            self.value(first, depth)?;
-            self.members.truncate(kept);
-            item = self.cursor.array_step()?;
-        }
-        Ok(())
-    }
-
-    fn object(&mut self, object: u32, depth: usize) -> Result<(), Stop> {
-        let (first_member, mut from) = (self.members.len(), object as usize);
-        let tag_and_length = |name: &str| (tag_of(name), name.len());
-        let mut next = self.cursor.known_object()?.map(tag_and_length);
-        while let Some((tag, length)) = next {
-            // Only punctuation and white space lie around a name's quotes.
-            let around = &self.text.as_bytes()[from..self.cursor.current_index()];
-            let is_quote = |byte: &u8| *byte == b'"';
-            let (open, close) = around
-                .iter()
-                .position(is_quote)
-                .zip(around.iter().rposition(is_quote))
-                .expect("a name");
-            let name = Span((from + open + 1) as u32, (from + close) as u32);
-            let name_is_verbatim = open + 1 + length == close;
-
-            let first = self.cursor.peek()?;
-            let (value, is_verbatim) = self.value(first, depth)?;
-            self.members.push(Member { object, name, tag, value, name_is_verbatim, is_verbatim });
-            from = value.1 as usize;
-            next = self.cursor.next_key()?.map(tag_and_length);
-        }
-
-        let members = &self.members[first_member..];
-        let own = || members.iter().filter(|member| member.object == object);
-        let has_twins = (members.len() > FEW_NAMES || share_a_tag(members)) && {
-            let mut seen =
-                foldhash::HashSet::with_capacity_and_hasher(own().count(), Default::default());
-            !own().all(|member| seen.insert(name_of(self.text, member)))
-        };
-        if has_twins { Err(Stop::Twice) } else { Ok(()) }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::DEEPEST_NESTING;
 
     #[test]
     fn fields_are_found_by_name_or_path_in_their_own_spelling() {

@@ -26,6 +26,7 @@
 mod decimal;
 mod document;
 mod field;
+mod index;
 mod partners;
 mod rules;
 mod schema;

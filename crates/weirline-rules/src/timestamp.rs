@@ -177,21 +177,18 @@ fn read_iso(text: &str) -> Option<Result<Moment, TimeError>> {
 
 /// Reads ISO 8601 and RFC 3339 with their common variations, and RFC 2822.
 pub fn read_moment(text: &str) -> Result<Moment, TimeError> {
-    // Nearly every text starts so, and none that does is a number or has its day first.
-    if let [b'1' | b'2', b'0'..=b'9', b'0'..=b'9', b'0'..=b'9', b'-', ..] = text.as_bytes()
-        && let Some(moment) = read_iso(text)
-    {
-        return moment;
-    }
-    // `20260403` is a date to ISO 8601, and seconds to others.
-    if Decimal::parse(text.trim()).is_some() {
-        return Err(NO_UNIT);
-    }
-    let (trimmed, digits) = (text.trim(), leading_digits(text.trim()));
-    if (1..=2).contains(&digits) && trimmed[digits..].starts_with(['/', '.', '-']) {
-        return Err(TimeError::Ambiguous(
-            "the order of day and month needs a rule that gives its format",
-        ));
+    let trimmed = text.trim();
+    let digits = leading_digits(trimmed);
+    match (digits, trimmed.as_bytes().get(digits)) {
+        (4, Some(b'-')) => {}
+        // `20260403` is a date to ISO 8601, and seconds to others.
+        _ if Decimal::parse(trimmed).is_some() => return Err(NO_UNIT),
+        (1..=2, Some(b'/' | b'.' | b'-')) => {
+            return Err(TimeError::Ambiguous(
+                "the order of day and month needs a rule that gives its format",
+            ));
+        }
+        _ => {}
     }
     read_iso(text).unwrap_or_else(|| {
         if text.len() > LONGEST_TEXT { Err(UNREADABLE) } else { read_unusual(trimmed) }
