@@ -14,6 +14,13 @@ fn take_number(rest: &mut &[u8]) -> Option<i32> {
     rest.split_off(..width).map(|_| number)
 }
 
+#[inline]
+fn digits_of(number: i32) -> impl Iterator<Item = u8> {
+    let mut digits = [0; 5];
+    let width = number.encode_var(&mut digits);
+    digits.into_iter().take(width)
+}
+
 /// A negative length stands for null.
 #[inline]
 fn take_bytes<'a>(rest: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
@@ -28,14 +35,14 @@ pub(crate) fn decode(mut rest: &[u8]) -> impl Iterator<Item = Header<'_>> {
 }
 
 pub(crate) fn encode<'a>(headers: impl IntoIterator<Item = Header<'a>>) -> Vec<u8> {
-    let mut writer = HeaderWriter::with_capacity(256);
-    headers.into_iter().for_each(|Header { name, value }| writer.push(name, value));
-    writer.finish()
+    HeaderWriter::with_capacity(256).finish_with(headers)
 }
 
 /// Encoded headers, with one more at their end.
 pub(crate) fn add(encoded: &[u8], name: &[u8], value: &[u8]) -> Vec<u8> {
-    encode(decode(encoded).chain([Header { name, value: Some(value) }]))
+    // The memory budget counts an output's bytes, and not the room that it has to spare.
+    HeaderWriter::with_capacity(encoded.len() + name.len() + value.len() + 8)
+        .finish_with(decode(encoded).chain([Header { name, value: Some(value) }]))
 }
 
 pub(crate) struct HeaderWriter {
@@ -59,17 +66,17 @@ impl HeaderWriter {
 
     #[inline(always)]
     fn put(&mut self, bytes: Option<&[u8]>) {
-        match bytes.map_or(-1, |bytes| bytes.len() as i32) {
-            short @ 0..64 => self.encoded.push(short as u8 * 2),
-            length => self.encoded.extend(length.encode_var_vec()),
-        }
+        self.encoded.extend(digits_of(bytes.map_or(-1, |bytes| bytes.len() as i32)));
         self.encoded.extend_from_slice(bytes.unwrap_or_default());
     }
 
+    fn finish_with<'a>(mut self, headers: impl IntoIterator<Item = Header<'a>>) -> Vec<u8> {
+        headers.into_iter().for_each(|Header { name, value }| self.push(name, value));
+        self.finish()
+    }
+
     pub(crate) fn finish(mut self) -> Vec<u8> {
-        let mut digits = [0; 5];
-        let width = self.count.encode_var(&mut digits);
-        self.encoded.splice(..1, digits[..width].iter().copied());
+        self.encoded.splice(..1, digits_of(self.count));
         self.encoded
     }
 }
