@@ -213,10 +213,7 @@ impl Cluster {
     #[track_caller]
     pub fn run_tools(&self, script: &str) {
         let version = self.options.version;
-        let tools = super::java::jars(
-            &format!("kafka-tools-{version}"),
-            &[&format!("org.apache.kafka:kafka-tools:{version}")],
-        );
+        let tools = super::java::jars(&[&format!("org.apache.kafka:kafka-tools:{version}")]);
         let java = format!(
             "java -XX:TieredStopAtLevel=1 -cp '{}/*' org.apache.kafka.tools",
             tools.display()
@@ -278,8 +275,5 @@ impl Drop for Cluster {
 }
 
 fn jars(version: &str) -> PathBuf {
-    super::java::jars(
-        &format!("kafka-{version}"),
-        &[&format!("org.apache.kafka:kafka_2.13:{version}")],
-    )
+    super::java::jars(&[&format!("org.apache.kafka:kafka_2.13:{version}")])
 }

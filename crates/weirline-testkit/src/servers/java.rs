@@ -17,13 +17,15 @@ pub(super) fn succeed(command: &mut Command) {
 
 /// The folder with the jars of some `group:artifact:version` and of a logger, fetched once into the
 /// user's cache.
-pub(super) fn jars(name: &str, artifacts: &[&str]) -> PathBuf {
+pub(super) fn jars(artifacts: &[&str]) -> PathBuf {
     static FETCHING: Mutex<()> = Mutex::new(());
     let _alone = FETCHING.lock();
     let home = || std::env::home_dir().expect("a home folder").join(".cache");
     let cache =
         std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("weirline");
-    let jars = cache.join(name);
+    let artifacts = [artifacts, &LOGGER].concat();
+    let names = artifacts.iter().filter_map(|it| Some(it.split_once(':')?.1.replace(':', "-")));
+    let jars = cache.join(Vec::from_iter(names).join("+"));
     if !jars.exists() {
         std::fs::create_dir_all(&cache).expect("a cache folder");
         let work = TempDir::new_in(&cache).expect("a temporary folder");
@@ -33,7 +35,6 @@ pub(super) fn jars(name: &str, artifacts: &[&str]) -> PathBuf {
         };
         let wanted: String = artifacts
             .iter()
-            .chain(&LOGGER)
             .map(|it| format!("<dependency>{}</dependency>", coordinates(it)))
             .collect();
         let own = coordinates("weirline:tests:1");
@@ -53,10 +54,7 @@ pub(super) fn jars(name: &str, artifacts: &[&str]) -> PathBuf {
 /// Compiles one Java file into `folder`, with javac's lints as errors, and gives the command that
 /// runs it. `artifacts` are its libraries, each as `group:artifact:version`.
 pub fn java_program(source: &Path, artifacts: &[&str], folder: &Path) -> Command {
-    let name = Vec::from_iter(
-        artifacts.iter().filter_map(|it| Some(it.split_once(':')?.1.replace(':', "-"))),
-    );
-    let libraries = jars(&name.join("+"), artifacts);
+    let libraries = jars(artifacts);
     let classpath = format!("{}:{}/*", folder.display(), libraries.display());
     let lints = ["-Xlint:all,-path,-classfile", "-Werror", "-proc:none"];
     succeed(
