@@ -10,6 +10,9 @@ use crate::actions::is_pending;
 use crate::store::letters::{self, STEP};
 use crate::{Act, Error, Progress, Recovery, Result, Selected, State};
 
+const SHORTEST_REST: Duration = Duration::from_millis(50);
+const LONGEST_REST: Duration = Duration::from_millis(250);
+
 /// What a replay would do.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
@@ -200,7 +203,7 @@ impl Recovery {
         let mut outcomes = Outcomes { replaying: open.len() as u64, ..Outcomes::default() };
         while !open.is_empty() {
             let ids = Vec::from_iter(open.drain(..open.len().min(STEP)));
-            let before = open.len();
+            let (before, asked_at) = (open.len(), Instant::now());
             let others = self.store.read(|connection| letters::unresolved(connection, &ids))?;
             outcomes.resolved += (ids.len() - others.len()) as u64;
             for (id, state) in others {
@@ -217,7 +220,8 @@ impl Recovery {
                 break;
             }
             if open.len() > before {
-                std::thread::sleep(Duration::from_millis(if before == 0 { 50 } else { 20 }));
+                // Asking keeps the store from the outcomes that are being waited for.
+                std::thread::sleep((4 * asked_at.elapsed()).clamp(SHORTEST_REST, LONGEST_REST));
             }
         }
         Ok(outcomes)

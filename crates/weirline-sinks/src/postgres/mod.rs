@@ -4,6 +4,7 @@ mod binary;
 mod books;
 mod catalog;
 mod connection;
+mod copy;
 mod ledger;
 mod write;
 

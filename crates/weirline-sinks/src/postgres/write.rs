@@ -1,22 +1,18 @@
 //! Writes a batch's changes in order, with as few statements as give the same result.
 
 use std::fmt::Write;
-use std::pin::pin;
 
-use bytes::{BufMut, Bytes, BytesMut};
-use futures_util::SinkExt;
+use bytes::BytesMut;
 use futures_util::future::try_join_all;
 use tokio_postgres::{Client, Error};
 use weirline::{Failure, Record};
 
 use super::binary::{Parameter, put_with_length};
 use super::catalog::Target;
+use super::copy::CopyRows;
 use crate::sql::cell::Cell;
 use crate::sql::table::{Change, Table};
 
-const COPY_SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
-/// The client sends a piece at a time, and the server starts on the first.
-const COPY_PIECE: usize = 128 << 10;
 const MOST_PARAMETERS: usize = 8000;
 
 type Row<'a> = &'a [Cell<'a>];
@@ -52,57 +48,6 @@ pub(super) async fn apply(
         written += outcome.map_err(&failed)?;
     }
     Ok(written)
-}
-
-struct CopyRows {
-    /// Which columns the rows have.
-    given: Vec<bool>,
-    pieces: Vec<Bytes>,
-}
-
-impl CopyRows {
-    /// Nothing if there are no rows, or they differ in which columns take their defaults.
-    fn encode(table: &Table, records: &[Record], chosen: &[bool]) -> Result<Option<Self>, Failure> {
-        let (mut given, mut is_uniform) = (None::<(Vec<bool>, i16)>, true);
-        let (mut pieces, mut piece) = (Vec::new(), BytesMut::from(COPY_SIGNATURE));
-        table.for_each_change(records, chosen, |(Change::Write(row) | Change::Delete(row))| {
-            let (given, width) = given.get_or_insert_with(|| {
-                let given = row.iter().map(Cell::is_given);
-                (given.clone().collect(), given.filter(|&is_given| is_given).count() as i16)
-            });
-            piece.put_i16(*width);
-            for ((column, cell), &is_given) in table.columns.iter().zip(&*row).zip(&*given) {
-                is_uniform &= cell.is_given() == is_given;
-                if is_given {
-                    put_with_length(&column.kind, cell, &mut piece);
-                }
-            }
-            if piece.len() >= COPY_PIECE {
-                pieces.push(
-                    std::mem::replace(&mut piece, BytesMut::with_capacity(COPY_PIECE + 1024))
-                        .freeze(),
-                );
-            }
-        })?;
-        piece.put_i16(-1);
-        pieces.push(piece.freeze());
-        Ok(given.filter(|_| is_uniform).map(|(given, _)| Self { given, pieces }))
-    }
-
-    async fn send(self, client: &Client, table: &Table) -> Result<usize, Error> {
-        let columns = table
-            .columns
-            .iter()
-            .zip(self.given)
-            .filter_map(|(column, is_given)| is_given.then_some(column));
-        let statement =
-            format!("COPY {} ({}) FROM STDIN (FORMAT binary)", table.name, Table::names(columns));
-        let mut stream = pin!(client.copy_in(&statement).await?);
-        for piece in self.pieces {
-            stream.feed(piece).await?;
-        }
-        Ok(stream.finish().await? as usize)
-    }
 }
 
 async fn insert(client: &Client, table: &Table, mut rows: &[Row<'_>]) -> Result<usize, Error> {

@@ -1,7 +1,6 @@
 //! Turns a value into what a column stores: exactly, or not at all.
 
 use std::borrow::Cow;
-use std::iter::once_with;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
@@ -69,6 +68,18 @@ pub(crate) enum Cell<'a> {
     Local(DateTime),
     Instant(Timestamp),
     Array(Vec<Cell<'a>>),
+}
+
+/// Takes a row's cells in the order of their columns.
+pub(crate) trait RowWriter<'a> {
+    fn put(&mut self, kind: &Type, cell: Cell<'a>);
+}
+
+impl<'a> RowWriter<'a> for Vec<Cell<'a>> {
+    #[inline(always)]
+    fn put(&mut self, _: &Type, cell: Cell<'a>) {
+        self.push(cell);
+    }
 }
 
 /// Where a column's value comes from.
@@ -159,25 +170,21 @@ fn keeps(nanoseconds: i32, places: u32) -> Result<(), Misfit> {
 }
 
 impl Type {
-    /// Adds a cell to a row. The commonest are made in place, which saves copying them.
+    /// Adds a field to a row. The commonest are written with no cell passing through memory.
     #[inline(always)]
     pub(crate) fn append<'a>(
         &self,
-        input: Input<'a>,
-        row: &mut Vec<Cell<'a>>,
+        value: Value<'a>,
+        row: &mut impl RowWriter<'a>,
     ) -> Result<(), Misfit> {
-        match (self, input) {
-            (Self::Text(None), Input::Json(value))
-                if value.kind() == Kind::String && value.ruled_timestamp().is_none() =>
-            {
-                row.extend(once_with(|| Cell::Text(value.text())));
+        match (self, value.ruled_timestamp()) {
+            (Self::Text(None), None) if value.kind() == Kind::String => {
+                row.put(self, Cell::Text(value.text()));
             }
-            (Self::Integer { bits: 64 }, Input::Json(value))
-                if let Ok(number) = value.raw().parse() =>
-            {
-                row.extend(once_with(|| Cell::Integer(number)));
+            (Self::Integer { bits: 64 }, _) if let Ok(number) = value.raw().parse() => {
+                row.put(self, Cell::Integer(number));
             }
-            _ => row.push(self.fit(input)?),
+            _ => row.put(self, self.fit(Input::Json(value))?),
         }
         Ok(())
     }
@@ -370,6 +377,7 @@ fn array<'a>(input: Input<'a>, of: &Type, depth: usize) -> Result<Cell<'a>, Misf
 }
 
 impl Cell<'_> {
+    #[inline(always)]
     pub(crate) fn is_given(&self) -> bool {
         !matches!(self, Self::Default)
     }

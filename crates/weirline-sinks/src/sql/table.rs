@@ -3,7 +3,7 @@
 use weirline::{Failure, Record, ReplayOutcome};
 use weirline_rules::{Document, Kind};
 
-use super::cell::{Cell, Input, Type};
+use super::cell::{Cell, Input, Misfit, RowWriter, Type};
 use super::{Mode, SqlOptions, quoted};
 
 /// A column that can be written, as the database describes it.
@@ -118,53 +118,54 @@ impl Table {
         self.columns.iter().enumerate().filter(|(_, column)| column.is_key)
     }
 
-    /// What the chosen records do to the table. A failure names every record that does not fit.
+    /// What the chosen records do to the table.
     pub(crate) fn changes<'a>(
         &self,
         records: &'a [Record],
         chosen: &[bool],
     ) -> Result<Vec<Change<'a>>, Failure> {
         let mut changes = Vec::with_capacity(records.len());
-        self.for_each_change(records, chosen, |change| {
-            changes.push(std::mem::replace(change, Change::Write(Vec::new())))
+        self.fit_each(records, chosen, |record| {
+            changes.push(match record.value() {
+                None => Change::Delete(self.key_of(record)?),
+                Some(_) => {
+                    let mut cells = Vec::with_capacity(self.columns.len());
+                    self.fill_row(record, &mut cells).map(|()| Change::Write(cells))?
+                }
+            });
+            Ok(())
         })?;
         Ok(changes)
     }
 
-    /// The same, one at a time, reusing a row's memory unless `visit` takes it.
-    pub(crate) fn for_each_change<'a>(
+    /// Gives `fit` those of the chosen records that change the table. A failure names every record
+    /// that does not fit.
+    pub(crate) fn fit_each<'a>(
         &self,
         records: &'a [Record],
         chosen: &[bool],
-        mut visit: impl FnMut(&mut Change<'a>),
+        mut fit: impl FnMut(&'a Record) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let (mut change, mut misfits, mut first) = (Change::Write(Vec::new()), Vec::new(), None);
+        let (mut misfits, mut first) = (Vec::new(), None);
         for (position, record) in
             records.iter().enumerate().filter(|(position, _)| chosen[*position])
         {
-            let (Change::Write(mut cells) | Change::Delete(mut cells)) = change;
-            cells.clear();
-            let fitted;
-            (fitted, change) = match record.value() {
-                _ if self.lacks_force(record) => (Err(unforced()), Change::Write(cells)),
-                Some(_) => (self.fill_row(record, &mut cells), Change::Write(cells)),
-                None if self.upserts() => {
-                    (self.key_of(record).map(|key| cells = key), Change::Delete(cells))
-                }
-                None => {
-                    change = Change::Write(cells);
-                    continue;
-                }
+            let fitted = match record {
+                _ if self.lacks_force(record) => Err(unforced()),
+                _ if self.is_changed_by(record) => fit(record),
+                _ => continue,
             };
-            match fitted {
-                Ok(()) => visit(&mut change),
-                Err(failure) => {
-                    first.get_or_insert(failure);
-                    misfits.push(position);
-                }
+            if let Err(failure) = fitted {
+                first.get_or_insert(failure);
+                misfits.push(position);
             }
         }
         first.map_or(Ok(()), |failure| Err(failure.blame(misfits)))
+    }
+
+    /// An insert skips a tombstone.
+    fn is_changed_by(&self, record: &Record) -> bool {
+        record.value().is_some() || self.upserts()
     }
 
     /// A tombstone has no version for a guard to go by.
@@ -177,7 +178,7 @@ impl Table {
     /// those that were.
     pub(crate) fn report(&self, records: &[Record], chosen: &[bool], taken: &[bool]) -> usize {
         let changers = (records.iter().zip(chosen))
-            .filter(|(record, chosen)| **chosen && (record.value().is_some() || self.upserts()));
+            .filter(|(record, chosen)| **chosen && self.is_changed_by(record));
         for (replay, &is_taken) in changers.map_while(|(record, _)| record.replay()).zip(taken) {
             replay.report(if is_taken {
                 ReplayOutcome::Applied
@@ -211,7 +212,11 @@ impl Table {
         })
     }
 
-    fn fill_row<'a>(&self, record: &'a Record, cells: &mut Vec<Cell<'a>>) -> Result<(), Failure> {
+    pub(crate) fn fill_row<'a>(
+        &self,
+        record: &'a Record,
+        row: &mut impl RowWriter<'a>,
+    ) -> Result<(), Failure> {
         let keeps_value = self.keeps_value;
         let needs_fields = || {
             self.sources
@@ -224,31 +229,23 @@ impl Table {
             parsed => Some(parsed?),
         };
         let (mut has_content, mut place) = (keeps_value, 0);
-        cells.reserve_exact(self.columns.len());
         for (column, source) in self.columns.iter().zip(&self.sources) {
-            let input = match (source, &document) {
-                (Source::Field(path), Some(json)) => {
-                    json.get_in_turn(path, &mut place).map(Input::Json)
+            let misfit = |why: Misfit| why.in_column(&column.name);
+            if let (Source::Field(path), Some(json)) = (source, &document) {
+                if let Some(value) = json.get_in_turn(path, &mut place) {
+                    has_content = true;
+                    if value.kind() == Kind::Null {
+                        self.may_lack(column)?;
+                    }
+                    column.kind.append(value, row).map_err(misfit)?;
+                    continue;
                 }
-                _ => Self::input(column, source, record, document.as_ref())?,
-            };
-            has_content |= matches!(input, Some(Input::Json(_)));
-            match input {
-                Some(input) => {
-                    column.kind.append(input, cells).map_err(|why| why.in_column(&column.name))?
-                }
-                None => cells.push(if column.has_default { Cell::Default } else { Cell::Null }),
+            } else if let Some(input) = Self::input(column, source, record, None)? {
+                row.put(&column.kind, column.kind.fit(input).map_err(misfit)?);
+                continue;
             }
-            let is_needed = self.options.mode == Mode::Upsert
-                && (self.options.version.as_ref() == Some(&column.name)
-                    || (column.is_key && !column.has_default));
-            if is_needed && matches!(cells.last(), Some(Cell::Null | Cell::Default)) {
-                return Err(Failure::reject(format!(
-                    "{}: an upsert needs it, and it is missing or null",
-                    column.name
-                ))
-                .class("MissingField"));
-            }
+            self.may_lack(column)?;
+            row.put(&column.kind, if column.has_default { Cell::Default } else { Cell::Null });
         }
         if !has_content && self.sources.iter().any(|source| matches!(source, Source::Field(_))) {
             return Err(Failure::reject(format!(
@@ -258,6 +255,14 @@ impl Table {
             .class("MissingField"));
         }
         Ok(())
+    }
+
+    fn may_lack(&self, column: &Column) -> Result<(), Failure> {
+        let is_needed = self.upserts()
+            && (self.options.version.as_ref() == Some(&column.name)
+                || (column.is_key && !column.has_default));
+        let why = || format!("{}: an upsert needs it, and it is missing or null", column.name);
+        if is_needed { Err(Failure::reject(why()).class("MissingField")) } else { Ok(()) }
     }
 
     /// The Kafka key is a JSON object with the key's fields, or the value of a key of one column.
