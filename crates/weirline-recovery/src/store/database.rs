@@ -198,11 +198,6 @@ fn for_each_on_sqlite(
     sql: &str,
     rows: impl IntoIterator<Item = Vec<Value>>,
 ) -> Result<Vec<Row>> {
-    // A failure ends the whole transaction, so SQLite need not journal the pages of each row.
-    let sql = match sql.split_once(' ') {
-        Some((verb @ ("INSERT" | "UPDATE"), rest)) => &format!("{verb} OR FAIL {rest}"),
-        _ => sql,
-    };
     // Outside a transaction, each row would lock and unlock the file.
     let own = connection.is_autocommit().then(|| connection.unchecked_transaction()).transpose()?;
     let found = on_sqlite(connection, &sql.replace("{from}", ""), rows)?;

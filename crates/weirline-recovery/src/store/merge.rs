@@ -205,7 +205,9 @@ impl<'a> Merge<'a> {
                 Some(_) => {}
             }
         }
-        self.tx.for_each(INSERT, rows).map(|_| added)
+        // For a SELECT, SQLite would journal each row's pages, to be able to undo that row alone.
+        let (open, close) = self.tx.choose(("VALUES (", ")"), ("SELECT", "{from}"));
+        self.tx.for_each(&format!("{INSERT} {open} {NEW_ROW} {close}"), rows).map(|_| added)
     }
 
     /// Gives the action's id, unless all its letters have it already.
@@ -267,9 +269,9 @@ impl<'a> Merge<'a> {
 const INSERT: &str = "INSERT INTO dead_letters (consumer_group, original_topic, original_partition, \
     original_offset, original_timestamp, partner_id, failed_at, payload_round, trace_id, \
     handler_version, original_topic_id, attempts, outcome_unknown, is_reference, record_key, headers, \
-    payload, id, replay_count, error_round, error_class, error_message, state, history) \
-    SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $19, \
-    $20, $21, 'PENDING_REVIEW', '' {from}";
+    payload, id, replay_count, error_round, error_class, error_message, state, history)";
+const NEW_ROW: &str = "$1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, \
+    $18, $19, $19, $20, $21, 'PENDING_REVIEW', ''";
 const REPLACE: &str = "UPDATE dead_letters SET partner_id = $6, failed_at = $7, payload_round = $8, \
     trace_id = $9, handler_version = $10, original_topic_id = $11, attempts = $12, \
     outcome_unknown = $13, is_reference = $14, record_key = $15, headers = $16, payload = $17";

@@ -22,9 +22,6 @@ use crate::sql::{Delivery, SqlOptions, quoted};
 
 /// How long another writer is waited for, before it counts as an outage.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
-/// Each upsert journals the pages that it changes, which need not go to a file.
-const SETTINGS: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; \
-    PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY";
 
 /// Lands records in a table of an SQLite file, which it puts in WAL mode.
 pub struct SqliteSink {
@@ -174,7 +171,8 @@ impl SqliteSink {
             Some(connection) => connection,
             None => {
                 let connection = connect(&self.path)?;
-                connection.execute_batch(SETTINGS).map(|()| connection).map_err(broken)?
+                let settings = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON";
+                connection.execute_batch(settings).map(|()| connection).map_err(broken)?
             }
         };
         let written = self.write_with(&mut connection, records, ahead.as_ref());
