@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use weirline::{Failure, Record};
+use weirline::{Failure, Record, Screen, Screening};
 use weirline_testkit::Place;
 
 use crate::rig::*;
@@ -48,6 +48,38 @@ fn a_batch_that_names_its_bad_records_takes_few_calls() {
 fn a_batch_that_fails_for_no_clear_reason_or_panics_is_split_too() {
     three_bad_of_a_thousand(|_| Failure::retry("oops"));
     three_bad_of_a_thousand(|_| panic!("oops"));
+}
+
+struct CountingScreen(Counter);
+
+impl Screen for CountingScreen {
+    fn screen(&self, record: &mut Record) -> Result<Screening, Failure> {
+        self.0.add();
+        if is(record, "bad") { Err(Failure::reject("it is bad")) } else { Ok(Screening::Pass) }
+    }
+}
+
+#[test]
+fn a_batch_goes_on_without_the_records_that_its_rules_reject() {
+    const RECORDS: usize = 4000;
+    let rig = Rig::new(1);
+    let places =
+        rig.send(&rig.messages(RECORDS, 1999, |n| if n % 20 == 7 { "bad" } else { "good" }.into()));
+    let (checker, screenings, retried) = (rig.checker.clone(), Counter::new(), Counter::new());
+    let handler = move |batch: Vec<Record>| {
+        batch.iter().filter(|record| record.attempt() > 1).for_each(|_| _ = retried.add());
+        checker.begin(batch.iter().map(place)).applied();
+        Ok(())
+    };
+    let engine = rig.engine().batch_max_records(1000);
+    let running = Running::start(engine.screen(CountingScreen(screenings)), |engine| {
+        engine.run_blocking_batch(handler)
+    });
+
+    assert_eq!(origins(&rig.finish()), Vec::from_iter(places.into_iter().skip(7).step_by(20)));
+    running.stop();
+    assert_eq!(retried.get(), 0);
+    assert!(screenings.get() < RECORDS * 6 / 5, "{} screenings", screenings.get());
 }
 
 #[test]

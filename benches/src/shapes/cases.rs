@@ -14,7 +14,7 @@ pub(super) enum Way {
     Binary(&'static str),
     Http,
     Kafka(&'static str),
-    /// With more options of the sink.
+    /// With more options of the sink, and any tables after it.
     Postgres(&'static str),
     Sqlite,
 }
@@ -32,6 +32,7 @@ const PARTNERS: &str = "validate.fields.occurred_at.type = 'timestamp'
     validate.partners = { field = 'partner_id', rules = 'FOLDER/partners.toml' }";
 const NORMALIZED: &str = "validate.output = 'normalized'
     validate.fields = { amount = { type = 'decimal', scale = 2 }, occurred_at.type = 'timestamp' }";
+const ONE_BAD_IN_100: &str = "[validate.fields]\namount = { type = 'decimal', max = 9900 }";
 pub(super) const FILES: [(&str, &str); 2] = [
     ("partners.toml", "[p7.fields]\noccurred_at = { zone = 'Europe/Berlin' }"),
     (
@@ -67,6 +68,7 @@ pub(super) const CASES: &[(&str, Data, Way)] = &[
     ("policy: a rate limit out of reach", LONG, Binary("processing.rate_limit = 1e9")),
     ("rules: filter", LONG, Binary("filter = { field = 'partner_id', in = ['p1', 'p2'] }")),
     ("rules: five fields", LONG, Binary(FIELDS)),
+    ("rules: 1% break one", LONG, Binary(ONE_BAD_IN_100)),
     (
         "rules: pattern",
         LONG,
@@ -81,6 +83,7 @@ pub(super) const CASES: &[(&str, Data, Way)] = &[
     ("Kafka: exactly once", USUAL, Kafka("exactly_once")),
     ("SQLite", USUAL, Sqlite),
     ("PostgreSQL: upserts", USUAL, Postgres("mode = 'upsert'")),
+    ("PostgreSQL: 1% break a rule", USUAL, Postgres(ONE_BAD_IN_100)),
     ("PostgreSQL: 60 columns", Data { records: 300_000, more_fields: 52, ..USUAL }, Postgres("")),
     ("50-byte records", Data { bytes: 50, ..LONG }, ASYNC),
     ("500 KB records", LARGE, ASYNC),

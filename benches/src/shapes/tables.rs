@@ -34,9 +34,9 @@ pub(super) fn postgres(
         "COPY t TO {file}; CREATE UNLOGGED TABLE rows AS TABLE t; TRUNCATE t; CHECKPOINT"
     ));
     let started = Instant::now();
-    sql(&match options {
-        "" => format!("COPY t FROM {file}"),
-        _ => "INSERT INTO t TABLE rows ON CONFLICT (id) DO UPDATE SET seq = excluded.seq".into(),
+    sql(&match options.contains("upsert") {
+        false => format!("COPY t FROM {file}"),
+        true => "INSERT INTO t TABLE rows ON CONFLICT (id) DO UPDATE SET seq = excluded.seq".into(),
     });
     Ok([ours, started.elapsed().as_secs_f64()])
 }

@@ -51,6 +51,7 @@ impl Task {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Source {
     Retries,
+    Suspects,
     Ready,
     Unopened,
 }
@@ -65,6 +66,8 @@ pub(crate) struct Partition<C> {
     ordering: Ordering,
     lanes: Lanes,
     ready: OldestFirst,
+    /// Ready to run alone. Among the others, each would cut a batch short.
+    suspects: OldestFirst,
     retries: OldestFirst,
     waiting: BTreeSet<(Time, Slot)>,
     /// Set when the partition is being given up: no record from this offset on starts.
@@ -84,6 +87,7 @@ impl<C: Chunk> Partition<C> {
             ordering,
             lanes: Lanes::default(),
             ready: OldestFirst::new(),
+            suspects: OldestFirst::new(),
             retries: OldestFirst::new(),
             waiting: BTreeSet::new(),
             start_below: None,
@@ -144,11 +148,12 @@ impl<C: Chunk> Partition<C> {
     pub(crate) fn has_candidates(&self) -> bool {
         (self.window.unopened() > 0 && self.may_open())
             || self.first_of(&self.ready).is_some()
+            || self.first_of(&self.suspects).is_some()
             || self.first_of(&self.retries).is_some()
     }
 
     pub(crate) fn candidates(&self) -> usize {
-        self.window.unopened() + self.ready.len() + self.retries.len()
+        self.window.unopened() + self.ready.len() + self.suspects.len() + self.retries.len()
     }
 
     /// Records that could be tried without waiting for another.
@@ -163,7 +168,7 @@ impl<C: Chunk> Partition<C> {
     pub(crate) fn fill(
         &mut self,
         call: u32,
-        sources: [Source; 3],
+        sources: [Source; 4],
         mut limit: usize,
         batch: &mut Slots,
     ) {
@@ -171,6 +176,10 @@ impl<C: Chunk> Partition<C> {
             while batch.len() < limit {
                 let next = match source {
                     Source::Unopened if self.host.is_some() => None,
+                    // What is left of a failed batch would fail again with each new bad record.
+                    Source::Unopened if batch.first().is_some_and(|&it| self.has_failed(it)) => {
+                        None
+                    }
                     Source::Unopened => self.open_next(call),
                     _ => self.pop(source, batch.len()),
                 };
@@ -195,19 +204,33 @@ impl<C: Chunk> Partition<C> {
         batch.sort_unstable_by_key(|&slot| self.window.offset(slot));
     }
 
+    #[inline]
+    pub(crate) fn has_failed(&self, slot: Slot) -> bool {
+        self.window[slot].case.is_some()
+    }
+
     fn enlist(task: &mut Task, call: u32, limit: &mut usize) {
         task.state = State::Running(call);
         task.attempts = task.attempts.saturating_add(1);
         *limit = (task.batch_limit as usize).min(*limit);
     }
 
+    #[inline]
+    fn queue(&mut self, source: Source) -> &mut OldestFirst {
+        match source {
+            Source::Retries => &mut self.retries,
+            Source::Suspects => &mut self.suspects,
+            Source::Ready | Source::Unopened => &mut self.ready,
+        }
+    }
+
+    #[inline]
     fn pop(&mut self, source: Source, batch_size: usize) -> Option<Slot> {
-        let retry = source == Source::Retries;
-        let slot = self.first_of(if retry { &self.retries } else { &self.ready })?;
-        if self.window[slot].batch_limit as usize <= batch_size {
+        let Reverse((offset, slot)) = *self.queue(source).peek()?;
+        if !self.may_start(offset) || self.window[slot].batch_limit as usize <= batch_size {
             return None;
         }
-        if retry { &mut self.retries } else { &mut self.ready }.pop();
+        self.queue(source).pop();
         Some(slot)
     }
 
@@ -304,13 +327,20 @@ impl<C: Chunk> Partition<C> {
     }
 
     fn make_ready(&mut self, slot: Slot) {
+        let runs_alone = self.window[slot].batch_limit == 1;
+        self.enqueue(slot, if runs_alone { Source::Suspects } else { Source::Ready });
+    }
+
+    #[inline]
+    fn enqueue(&mut self, slot: Slot, source: Source) {
         self.window[slot].state = State::Ready;
-        self.ready.push(Reverse((self.window.offset(slot), slot)));
+        let offset = self.window.offset(slot);
+        self.queue(source).push(Reverse((offset, slot)));
     }
 
     pub(crate) fn shrink(&mut self, keep: usize) {
         if self.lanes.heads() == 0 && self.window.shrink(keep) {
-            (self.lanes, self.ready, self.retries) = Default::default();
+            (self.lanes, self.ready, self.suspects, self.retries) = Default::default();
         }
     }
 
@@ -323,10 +353,7 @@ impl<C: Chunk> Partition<C> {
                 self.window[slot].case().due = due;
                 State::Waiting
             }
-            None => {
-                self.ready.push(Reverse((self.window.offset(slot), slot)));
-                State::Ready
-            }
+            None => return self.make_ready(slot),
         };
     }
 
@@ -336,8 +363,9 @@ impl<C: Chunk> Partition<C> {
             self.waiting.remove(&(self.window[slot].case().due, slot));
         }
         self.blocking.remove(&self.window.offset(slot));
-        self.ready.retain(|Reverse((_, other))| *other != slot);
-        self.retries.retain(|Reverse((_, other))| *other != slot);
+        for queue in [&mut self.ready, &mut self.suspects, &mut self.retries] {
+            queue.retain(|Reverse((_, other))| *other != slot);
+        }
     }
 
     pub(crate) fn is_head(&self, slot: Slot) -> bool {
@@ -361,7 +389,7 @@ impl<C: Chunk> Partition<C> {
     pub(crate) fn release_due(&mut self, now: Time) {
         while self.next_due().is_some_and(|due| due <= now) {
             let (_, slot) = self.waiting.pop_first().expect("one is due");
-            self.make_retry(slot);
+            self.enqueue(slot, Source::Retries);
         }
     }
 
@@ -377,13 +405,8 @@ impl<C: Chunk> Partition<C> {
             task.batch_limit = u32::MAX;
             if task.state == State::Waiting && !told_to_wait {
                 self.waiting.remove(&(due, slot));
-                self.make_retry(slot);
+                self.enqueue(slot, Source::Retries);
             }
         }
-    }
-
-    fn make_retry(&mut self, slot: Slot) {
-        self.window[slot].state = State::Ready;
-        self.retries.push(Reverse((self.window.offset(slot), slot)));
     }
 }

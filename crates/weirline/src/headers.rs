@@ -66,7 +66,10 @@ impl HeaderWriter {
 
     #[inline(always)]
     fn put(&mut self, bytes: Option<&[u8]>) {
-        self.encoded.extend(digits_of(bytes.map_or(-1, |bytes| bytes.len() as i32)));
+        match bytes.map_or(-1, |bytes| bytes.len() as i32) {
+            short @ 0..64 => self.encoded.push(short as u8 * 2),
+            length => self.encoded.extend(digits_of(length)),
+        }
         self.encoded.extend_from_slice(bytes.unwrap_or_default());
     }
 

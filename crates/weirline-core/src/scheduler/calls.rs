@@ -6,6 +6,7 @@ use super::{Assigned, Effect, PartitionId, Scheduler};
 use crate::evidence::Mark;
 use crate::pace::Pace;
 use crate::partition::{Slots, Source};
+use crate::window::Slot;
 use crate::{Cause, Chunk, FailureKind, Fault, Time};
 
 /// One call to the handler. It must be finished exactly once; a second answer is dropped.
@@ -111,9 +112,9 @@ impl<C: Chunk> Scheduler<C> {
         let retries_yield = partition.retries_yield_until.is_some();
         partition.retries_yield_until.take_if(|until| *until <= now);
         let sources = if is_probe || retries_yield || self.calls.retries > self.turns.limit() / 2 {
-            [Source::Ready, Source::Unopened, Source::Retries]
+            [Source::Suspects, Source::Ready, Source::Unopened, Source::Retries]
         } else {
-            [Source::Retries, Source::Ready, Source::Unopened]
+            [Source::Retries, Source::Suspects, Source::Ready, Source::Unopened]
         };
         let place = self.calls.free_place();
         let call = &mut self.calls.places[place];
@@ -131,7 +132,7 @@ impl<C: Chunk> Scheduler<C> {
             self.calls.places[place].slots = slots;
         }
         let (partition, call) = (&mut self.partitions[index], &mut self.calls.places[place]);
-        call.is_retry = partition.records.window[*call.slots.first()?].case.is_some();
+        call.is_retry = partition.records.has_failed(*call.slots.first()?);
         (call.partition, call.started_at) = (partition.id, now);
         call.cut_off = false;
 
@@ -193,14 +194,52 @@ impl<C: Chunk> Scheduler<C> {
     pub fn take_back(&mut self, id: CallId, now: Time) {
         self.end_call(id, now, |this| {
             let call = std::mem::take(&mut this.calls.places[id.index]);
-            let partition = &mut this.partitions[call.partition.index];
-            call.slots.iter().for_each(|&slot| partition.records.window[slot].attempts -= 1);
-            partition.breaker.refund(now);
-            this.pace.iter_mut().for_each(|pace| pace.refund(call.slots.len()));
+            this.refund(call.partition.index, &call.slots);
+            this.partitions[call.partition.index].breaker.refund(now);
             if !this.put_back_if_evicted(&call) {
                 this.put_back(&call, None);
             }
         });
+    }
+
+    /// Takes records out of a call before the handler is given it: the `suspects`, which are then
+    /// tried alone, and those behind them in their lanes. It counts as no attempt of theirs.
+    ///
+    /// Positions are in rising order. Gives those that were taken out, or changes nothing if the
+    /// call cannot go on without them.
+    pub fn leave_out(&mut self, id: CallId, suspects: &[usize], now: Time) -> Option<Vec<usize>> {
+        let call = self.calls.running(id).filter(|call| !call.cut_off)?;
+        let (index, window) =
+            (call.partition.index, &self.assigned(call.partition)?.records.window);
+        let (mut shut, mut named) = (foldhash::HashSet::default(), suspects.iter().peekable());
+        let (mut positions, mut left_out, mut kept) = (Vec::new(), Vec::new(), Slots::new());
+        for (position, &slot) in call.slots.iter().enumerate() {
+            let (lane, is_suspect) = (window[slot].lane, named.next_if_eq(&&position).is_some());
+            shut.extend(lane.filter(|_| is_suspect));
+            if is_suspect || lane.is_some_and(|lane| shut.contains(&lane)) {
+                positions.push(position);
+                left_out.push(slot);
+            } else {
+                kept.push(slot);
+            }
+        }
+        if kept.is_empty() {
+            return None;
+        }
+        let all = std::mem::replace(&mut self.calls.places[id.index].slots, kept);
+        let records = &mut self.partitions[index].records;
+        suspects.iter().for_each(|&position| records.window[all[position]].batch_limit = 1);
+        left_out.iter().for_each(|&slot| records.put_back(slot, None));
+        self.refund(index, &left_out);
+        self.reconsider(index, now);
+        Some(positions)
+    }
+
+    /// Undoes what starting a call charged to records that the handler was not given.
+    fn refund(&mut self, index: usize, slots: &[Slot]) {
+        let window = &mut self.partitions[index].records.window;
+        slots.iter().for_each(|&slot| window[slot].attempts -= 1);
+        self.pace.iter_mut().for_each(|pace| pace.refund(slots.len()));
     }
 
     /// Frees a call's slot. `decide` deals with its records, if they are still this member's.

@@ -261,7 +261,10 @@ impl Run {
         let mut calls = Vec::new();
         self.scheduler.start_calls(usize::MAX, Time::ZERO, |call| calls.push(call));
         for id in calls {
-            let items = Vec::from_iter(self.scheduler.records(id));
+            let mut items = Vec::from_iter(self.scheduler.records(id));
+            let suspects = Vec::from_iter((0..items.len()).filter(|_| self.rng.u8(..20) == 0));
+            let left_out = self.scheduler.leave_out(id, &suspects, Time::ZERO).unwrap_or_default();
+            left_out.into_iter().rev().for_each(|at| _ = items.remove(at));
             let is_beside = |job: &Job| matches!(job, Job::Call(_, others) if others.iter().any(|other| items.iter().any(|it: &Item| it.key == other.key)));
             assert!(!self.jobs.iter().any(is_beside), "{items:?} started beside a call of its key");
             self.jobs.push(Job::Call(id, items));

@@ -49,6 +49,7 @@ fn every_run_is_safe_and_drains() {
         "blocked",
         "postponed",
         "taken back",
+        "left out behind a suspect",
     ];
     run_all(1, |seed| World::new(seed, prints).run(), &reached);
 }

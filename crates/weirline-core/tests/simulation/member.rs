@@ -382,8 +382,26 @@ impl World {
         }
     }
 
+    /// Gives the records that reach the handler. Rules can change, so a good one may be suspected.
+    fn screen(&mut self, who: usize, id: CallId) -> Vec<Id> {
+        let scheduler = &mut self.members[who].scheduler;
+        let mut records = Vec::from_iter(scheduler.records(id));
+        if self.takes_back && self.rng.bool() {
+            let is_suspect = |&at: &usize| {
+                let Id { partition, index } = records[at];
+                self.log[partition].records[index].nature == Nature::Rejected
+                    || self.rng.u8(..20) == 0
+            };
+            let suspects = Vec::from_iter((0..records.len()).filter(is_suspect));
+            let left_out = scheduler.leave_out(id, &suspects, self.now).unwrap_or_default();
+            self.tally.count_if("left out behind a suspect", left_out.len() > suspects.len());
+            left_out.into_iter().rev().for_each(|at| _ = records.remove(at));
+        }
+        records
+    }
+
     fn start(&mut self, who: usize, id: CallId) {
-        let records = Vec::from_iter(self.members[who].scheduler.records(id));
+        let records = self.screen(who, id);
         let partition = records[0].partition;
         let (member, log) = (&self.members[who], &self.log[partition].records);
         let owned = &member.owned[&partition];

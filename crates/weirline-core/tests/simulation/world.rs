@@ -66,7 +66,7 @@ impl Tally {
 }
 
 pub(crate) struct World {
-    /// Some calls never reach the handler.
+    /// Some calls never reach the handler, and some lose records on the way.
     pub(crate) takes_back: bool,
     pub(crate) rng: Rng,
     pub(crate) now: Time,

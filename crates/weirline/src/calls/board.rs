@@ -92,6 +92,10 @@ impl Board {
         }
     }
 
+    pub(super) fn call_at(&self, place: usize) -> CallId {
+        self.places[place].call
+    }
+
     pub(super) fn needs_worker(&self) -> bool {
         self.has_offer
             || !(self.unbegun.calls.is_empty() && self.woken.is_empty() && self.ended.is_empty())

@@ -62,6 +62,14 @@ pub(super) struct Bell {
     pub(super) place: usize,
 }
 
+impl Bell {
+    #[cold]
+    fn leave_out(&self, suspects: &[usize]) -> Option<Vec<usize>> {
+        let call = self.shared.board.lock().call_at(self.place);
+        self.shared.update(|scheduler, now| scheduler.leave_out(call, suspects, now))
+    }
+}
+
 impl ArcWake for Bell {
     fn wake_by_ref(bell: &Arc<Self>) {
         let summons = bell.shared.board.lock().wake(bell.place);
@@ -103,7 +111,8 @@ impl<B: Fn(&mut Vec<Record>) -> F, F: Future<Output = Answer>> Typed<B, F> {
         let timed_out = || Outcome::Failed(timeout_fault(&this.bell.shared.settings.policy));
         match step {
             Step::Begin => {
-                *this.skipped = match screen::apply(&this.bell.shared.settings, batch) {
+                let leave_out = |suspects: &[usize]| this.bell.leave_out(suspects);
+                *this.skipped = match screen::apply(&this.bell.shared.settings, batch, leave_out) {
                     Ok(skipped) if batch.is_empty() => return Some(Outcome::Done(skipped.len())),
                     Ok(skipped) => skipped,
                     Err(fault) => return Some(Outcome::Failed(fault)),
