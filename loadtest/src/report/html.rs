@@ -1,7 +1,7 @@
 //! The report as one page, with no script and nothing fetched.
 
 use jiff::Timestamp;
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{DOCTYPE, Html, html};
 
 use super::{Block, Report};
 
@@ -19,7 +19,7 @@ pub(super) fn page(
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { (title) }
-                style { (PreEscaped(include_str!("style.css"))) }
+                style { (Html::from_already_escaped_const(include_str!("style.css"))) }
             }
             body {
                 header {
@@ -45,10 +45,10 @@ pub(super) fn page(
     page.into_string()
 }
 
-fn block(block: &Block) -> Markup {
+fn block(block: &Block) -> Html {
     match block {
         Block::Config(lines) => html! { pre { (lines) } },
-        Block::Plot(svg) => html! { figure { (PreEscaped(svg)) } },
+        Block::Plot(svg) => html! { figure { (Html::from_already_escaped(svg.clone())) } },
         Block::Table { header, rows } => html! {
             figure {
                 table {
