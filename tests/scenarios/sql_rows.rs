@@ -199,6 +199,39 @@ fn three_of_500_rows_break_a_constraint_one_of_them_deferred() {
 }
 
 #[test]
+fn a_batch_with_many_refused_rows_lands_in_few_transactions_and_the_first_of_two_twins_stays() {
+    let create = "CREATE TABLE t (id bigint PRIMARY KEY, n smallint CHECK (n >= 0))";
+    let (rig, database) = (Rig::new(1), Database::postgres(create));
+    // Two in a row share a key. The bad ones are twins, break the check, or fit no smallint.
+    let is_bad = |n: &i64| [11, 31, 51].contains(&(n % 60));
+    let message = |n: i64| {
+        let (id, number) = match n % 60 {
+            11 => (n - 1, n),
+            31 => (n, -1),
+            51 => (n, 40_000),
+            _ => (n, n),
+        };
+        Message::new(0, (n / 2).to_string(), format!(r#"{{"id":{id},"n":{number}}}"#))
+    };
+    rig.send_unchecked(&Vec::from_iter((0..1200).map(message)));
+    let settings = "[batch]\nmax_wait = '200ms'\nmax_records = 1200\n[processing]\nconcurrency = 1";
+    database.catch_up(&rig, settings);
+    let mut bad = Vec::from_iter((0..1200).filter(is_bad));
+    assert_eq!(dead_offsets(&rig), bad);
+    let landed =
+        database.sql("SELECT count(*), bool_and(id = n), count(DISTINCT xmin::text) < 40 FROM t");
+    assert_eq!(landed, "1140|t|t");
+
+    // Twins with different keys.
+    let twin =
+        |n: i64| Message::new(0, n.to_string(), format!(r#"{{"id":{},"n":{n}}}"#, n.min(1208)));
+    rig.send_unchecked(&Vec::from_iter((1200..1210).map(twin)));
+    database.catch_up(&rig, settings);
+    bad.push(1209);
+    assert_eq!(dead_offsets(&rig), bad);
+}
+
+#[test]
 fn the_last_version_wins_an_older_one_is_skipped_and_a_tombstone_deletes() {
     Database::each(
         1,

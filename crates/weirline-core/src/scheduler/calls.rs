@@ -7,7 +7,7 @@ use crate::evidence::Mark;
 use crate::pace::Pace;
 use crate::partition::{Slots, Source};
 use crate::window::Slot;
-use crate::{Cause, Chunk, FailureKind, Fault, Time};
+use crate::{Cause, Chunk, DeadLetterPolicy, FailureKind, Fault, Time};
 
 /// One call to the handler. It must be finished exactly once; a second answer is dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -203,7 +203,7 @@ impl<C: Chunk> Scheduler<C> {
     }
 
     /// Takes records out of a call before the handler is given it: the `suspects`, which are then
-    /// tried alone, and those behind them in their lanes. It counts as no attempt of theirs.
+    /// tried alone, and those that would wait for them. It counts as no attempt of theirs.
     ///
     /// Positions are in rising order. Gives those that were taken out, or changes nothing if the
     /// call cannot go on without them.
@@ -211,12 +211,18 @@ impl<C: Chunk> Scheduler<C> {
         let call = self.calls.running(id).filter(|call| !call.cut_off)?;
         let (index, window) =
             (call.partition.index, &self.assigned(call.partition)?.records.window);
+        let stops_all = matches!(
+            self.policy.dead_letter,
+            DeadLetterPolicy::PausePartition | DeadLetterPolicy::Stop
+        );
         let (mut shut, mut named) = (foldhash::HashSet::default(), suspects.iter().peekable());
         let (mut positions, mut left_out, mut kept) = (Vec::new(), Vec::new(), Slots::new());
         for (position, &slot) in call.slots.iter().enumerate() {
             let (lane, is_suspect) = (window[slot].lane, named.next_if_eq(&&position).is_some());
             shut.extend(lane.filter(|_| is_suspect));
-            if is_suspect || lane.is_some_and(|lane| shut.contains(&lane)) {
+            let waits = lane.is_some_and(|lane| shut.contains(&lane))
+                || (stops_all && !left_out.is_empty());
+            if is_suspect || waits {
                 positions.push(position);
                 left_out.push(slot);
             } else {

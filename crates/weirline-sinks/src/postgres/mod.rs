@@ -6,6 +6,7 @@ mod catalog;
 mod connection;
 mod copy;
 mod ledger;
+mod suspects;
 mod write;
 
 use std::sync::Arc;
@@ -27,6 +28,8 @@ const CONFLICTS: u32 = 5;
 const TURNS: Duration = Duration::from_secs(10);
 /// A number of connections that suits most servers.
 const CONCURRENCY: usize = 4;
+/// For this long after the table was last seen, a misfit is rejected without another look.
+const FRESH: Duration = Duration::from_millis(200);
 const CONFLICT: &str = "Conflict";
 
 /// Lands records in a PostgreSQL table, in batches that give the same result as their rows one by
@@ -35,7 +38,8 @@ pub struct PostgresSink {
     server: PostgresServer,
     options: SqlOptions,
     idle: Mutex<Vec<PostgresConnection>>,
-    target: Mutex<Option<Arc<Target>>>,
+    /// With when it was last seen.
+    target: Mutex<Option<(Arc<Target>, Instant)>>,
     conflict_at: Mutex<Option<Instant>>,
 }
 
@@ -149,9 +153,21 @@ impl PostgresSink {
 
     /// Lands one call's records, and gives how many of them changed the table.
     pub async fn write(&self, records: &[Record]) -> Result<usize, Failure> {
+        self.reject_known_misfit(records)?;
         let timeout = self.options.timeout;
         let late = |_| Failure::unavailable(format!("PostgreSQL gave no answer in {timeout:?}"));
         tokio::time::timeout(timeout, self.connect_and_write(records)).await.map_err(late)?
+    }
+
+    /// Each misfit that a batch has named comes back alone, and would cost a transaction.
+    fn reject_known_misfit(&self, records: &[Record]) -> Result<(), Failure> {
+        let is_back = matches!(records, [one] if one.attempt() > 1 && one.comeback().is_none());
+        match is_back.then(|| self.target.lock().clone()).flatten() {
+            Some((target, seen_at)) if seen_at.elapsed() < FRESH => {
+                target.table.changes(records, &[true]).map(drop)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// A connection is used again only if its transaction is known to have ended.
@@ -208,7 +224,7 @@ impl PostgresSink {
     /// Begins a transaction in which the table cannot change, and gives the table as it is. Binary
     /// data for a column whose type has changed could be stored as another value.
     async fn begin(&self, client: &tokio_postgres::Client) -> Result<Arc<Target>, Failure> {
-        let known = self.target.lock().clone();
+        let known = self.target.lock().clone().map(|(target, _)| target);
         if known.is_none() && self.options.delivery == Delivery::ExactlyOnce {
             ledger::create(client).await?;
         }
@@ -227,19 +243,14 @@ impl PostgresSink {
         let (_, shape) =
             tokio::try_join!(client.batch_execute(&begin), catalog::shape(client, &name))
                 .map_err(broken)?;
-        if let Some(known) = known.as_ref().filter(|known| known.shape == shape) {
-            return Ok(known.clone());
-        }
-        let target = Arc::new(
-            catalog::describe(
-                client,
-                name,
-                &self.options,
-                known.as_ref().map(|known| &known.table),
-            )
-            .await?,
-        );
-        *self.target.lock() = Some(target.clone());
+        let target = match known {
+            Some(known) if known.shape == shape => known,
+            _ => {
+                let earlier = known.as_ref().map(|known| &known.table);
+                Arc::new(catalog::describe(client, name, &self.options, earlier).await?)
+            }
+        };
+        *self.target.lock() = Some((target.clone(), Instant::now()));
         Ok(target)
     }
 }

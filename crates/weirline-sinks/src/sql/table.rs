@@ -63,7 +63,7 @@ pub(crate) struct Table {
     pub(super) sources: Vec<Source>,
     /// A column takes the whole value.
     keeps_value: bool,
-    pub(super) options: SqlOptions,
+    pub(crate) options: SqlOptions,
 }
 
 fn unforced() -> Failure {
