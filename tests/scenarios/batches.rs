@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use weirline::{Failure, Record, Screen, Screening};
+use weirline::{DeadLetterPolicy, Error, Failure, Record, Screen, Screening};
 use weirline_testkit::Place;
 
 use crate::rig::*;
@@ -60,26 +60,44 @@ impl Screen for CountingScreen {
 }
 
 #[test]
-fn a_batch_goes_on_without_the_records_that_its_rules_reject() {
+fn a_batch_goes_on_without_the_records_that_its_rules_reject_and_pays_for_their_dead_letters() {
     const RECORDS: usize = 4000;
-    let rig = Rig::new(1);
-    let places =
-        rig.send(&rig.messages(RECORDS, 1999, |n| if n % 20 == 7 { "bad" } else { "good" }.into()));
-    let (checker, screenings, retried) = (rig.checker.clone(), Counter::new(), Counter::new());
-    let handler = move |batch: Vec<Record>| {
-        batch.iter().filter(|record| record.attempt() > 1).for_each(|_| _ = retried.add());
-        checker.begin(batch.iter().map(place)).applied();
-        Ok(())
-    };
-    let engine = rig.engine().batch_max_records(1000);
-    let running = Running::start(engine.screen(CountingScreen(screenings)), |engine| {
-        engine.run_blocking_batch(handler)
-    });
+    for concurrency in [1, 64] {
+        let rig = Rig::new(1);
+        let value = |n| if n % 20 == 7 { "bad" } else { "good" }.into();
+        let places = rig.send(&rig.messages(RECORDS, 1999, value));
+        let (checker, screenings, retried) = (rig.checker.clone(), Counter::new(), Counter::new());
+        let handler = move |batch: Vec<Record>| {
+            batch.iter().filter(|record| record.attempt() > 1).for_each(|_| _ = retried.add());
+            checker.begin(batch.iter().map(place)).applied();
+            Ok(())
+        };
+        // A batch has more bad records than the burst.
+        let engine =
+            rig.engine().concurrency(concurrency).batch_max_records(1000).dead_letter_burst(10);
+        let running = Running::start(engine.screen(CountingScreen(screenings)), |engine| {
+            engine.run_blocking_batch(handler)
+        });
 
-    assert_eq!(origins(&rig.finish()), Vec::from_iter(places.into_iter().skip(7).step_by(20)));
-    running.stop();
-    assert_eq!(retried.get(), 0);
-    assert!(screenings.get() < RECORDS * 6 / 5, "{} screenings", screenings.get());
+        assert_eq!(origins(&rig.finish()), Vec::from_iter(places.into_iter().skip(7).step_by(20)));
+        running.stop();
+        assert_eq!(retried.get(), 0);
+        assert!(screenings.get() < RECORDS * 6 / 5, "{} screenings", screenings.get());
+    }
+}
+
+#[test]
+fn under_the_stop_policy_a_batch_goes_no_further_than_the_record_that_its_rules_reject() {
+    let rig = Rig::new(1);
+    rig.send(&rig.messages(9, 9, |n| if n == 4 { "bad" } else { "good" }.into()));
+    let (handled, screen) = (Counter::new(), CountingScreen(Counter::new()));
+    let engine = rig.engine().concurrency(1).dead_letter_policy(DeadLetterPolicy::Stop);
+    let run = engine.screen(screen).run_blocking_batch(move |batch: Vec<Record>| {
+        batch.iter().for_each(|_| _ = handled.add());
+        Ok(())
+    });
+    assert!(matches!(pollster::block_on(run), Err(Error::BadRecord { .. })));
+    assert_eq!((handled.get(), rig.committed()), (4, vec![4]));
 }
 
 #[test]

@@ -36,6 +36,8 @@ pub(crate) struct Task {
     pub(crate) attempts: u32,
     /// An operator wants it out of the way when its call has ended.
     pub(crate) evicted: bool,
+    /// A success has paid for its dead letter, should it come to one.
+    pub(crate) is_paid_for: bool,
     /// The largest batch that it may be part of.
     pub(crate) batch_limit: u32,
     pub(crate) case: Option<Box<Case>>,
@@ -245,6 +247,7 @@ impl<C: Chunk> Partition<C> {
             state: State::Queued,
             attempts: 0,
             evicted: false,
+            is_paid_for: false,
             batch_limit: u32::MAX,
             case: None,
         })?;

@@ -233,8 +233,8 @@ impl<C: Chunk> Scheduler<C> {
             return None;
         }
         let all = std::mem::replace(&mut self.calls.places[id.index].slots, kept);
+        suspects.iter().for_each(|&position| self.suspect(index, all[position]));
         let records = &mut self.partitions[index].records;
-        suspects.iter().for_each(|&position| records.window[all[position]].batch_limit = 1);
         left_out.iter().for_each(|&slot| records.put_back(slot, None));
         self.refund(index, &left_out);
         self.reconsider(index, now);

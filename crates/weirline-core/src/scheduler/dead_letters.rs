@@ -131,6 +131,11 @@ impl<C: Chunk> Scheduler<C> {
             _ if partition.records.host.is_some() => {
                 self.publish(ticket, self.casualty(index, slot));
             }
+            DeadLetterPolicy::Continue | DeadLetterPolicy::HoldKey
+                if partition.records.window[slot].is_paid_for =>
+            {
+                self.publish(ticket, self.casualty(index, slot));
+            }
             DeadLetterPolicy::Continue | DeadLetterPolicy::HoldKey => {
                 partition.records.window[slot].state = State::Parked;
                 partition.parked += 1;
@@ -149,7 +154,38 @@ impl<C: Chunk> Scheduler<C> {
         }
     }
 
-    pub(super) fn earn_tokens(&mut self, applied: u64) {
+    /// Has a record of a batch tried alone. A large batch can hold more bad records than the bucket
+    /// has tokens, so its successes pay for them ahead, as they would have one by one.
+    pub(super) fn suspect(&mut self, index: usize, slot: Slot) {
+        self.partitions[index].records.window[slot].batch_limit = 1;
+        while self.suspects.front().is_some_and(|&oldest| !self.may_need_token(oldest)) {
+            self.suspects.pop_front();
+        }
+        if self.policy.burst > 0 {
+            self.suspects.push_back(self.ticket(index, slot));
+        }
+    }
+
+    fn may_need_token(&self, ticket: Ticket) -> bool {
+        self.state_of(ticket).is_some_and(|state| state != State::Publishing)
+    }
+
+    pub(super) fn earn_tokens(&mut self, mut applied: u64) {
+        while applied > 0
+            && let Some(ticket) = self.suspects.pop_front()
+        {
+            if !self.may_need_token(ticket) {
+                continue;
+            }
+            applied -= 1;
+            if self.is_in(ticket, State::Parked) {
+                self.tokens += 1;
+                self.publish_parked();
+            } else {
+                self.partitions[ticket.partition.index].records.window[ticket.slot].is_paid_for =
+                    true;
+            }
+        }
         // An operator's allowance may have filled the bucket past its brim.
         self.tokens += applied.min(self.policy.burst.saturating_sub(self.tokens));
         if !self.parked.is_empty() {
@@ -206,9 +242,11 @@ impl<C: Chunk> Scheduler<C> {
     }
 
     pub(super) fn is_in(&self, ticket: Ticket, state: State) -> bool {
-        self.assigned(ticket.partition).is_some_and(|partition| {
-            let window = &partition.records.window;
-            window.holds(ticket.slot, ticket.offset) && window[ticket.slot].state == state
-        })
+        self.state_of(ticket) == Some(state)
+    }
+
+    fn state_of(&self, ticket: Ticket) -> Option<State> {
+        let window = &self.assigned(ticket.partition)?.records.window;
+        window.holds(ticket.slot, ticket.offset).then(|| window[ticket.slot].state)
     }
 }

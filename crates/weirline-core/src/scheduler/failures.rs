@@ -114,12 +114,12 @@ impl<C: Chunk> Scheduler<C> {
 
     /// Narrows a failed batch down to the records at fault. Only one that fails alone is judged.
     fn split(&mut self, call: &Call, fault: &Fault, now: Time) {
-        let window = &mut self.partitions[call.partition.index].records.window;
         let mut named = false;
         for &slot in fault.culprits.iter().filter_map(|&position| call.slots.get(position)) {
-            window[slot].batch_limit = 1;
+            self.suspect(call.partition.index, slot);
             named = true;
         }
+        let window = &mut self.partitions[call.partition.index].records.window;
         let mut may_be_the_sink = fault.kind == FailureKind::Retry && fault.cause != Cause::Panic;
         for &slot in &call.slots {
             if named && window[slot].batch_limit > 1 {

@@ -109,6 +109,8 @@ pub struct Scheduler<C: Chunk> {
     judge: Judge,
     tokens: u64,
     parked: VecDeque<Ticket>,
+    /// Records that were named in a batch, and that no success has paid for yet.
+    suspects: VecDeque<Ticket>,
     sink_down: bool,
     member_until: Time,
     totals: Totals,
@@ -133,6 +135,7 @@ impl<C: Chunk> Scheduler<C> {
             judge: Judge::default(),
             tokens: policy.burst,
             parked: VecDeque::new(),
+            suspects: VecDeque::new(),
             sink_down: false,
             member_until: Time::MAX,
             totals: Totals::default(),

@@ -384,7 +384,7 @@ impl World {
 
     /// Gives the records that reach the handler. Rules can change, so a good one may be suspected.
     fn screen(&mut self, who: usize, id: CallId) -> Vec<Id> {
-        let scheduler = &mut self.members[who].scheduler;
+        let Member { scheduler, oracle, .. } = &mut self.members[who];
         let mut records = Vec::from_iter(scheduler.records(id));
         if self.takes_back && self.rng.bool() {
             let is_suspect = |&at: &usize| {
@@ -394,6 +394,7 @@ impl World {
             };
             let suspects = Vec::from_iter((0..records.len()).filter(is_suspect));
             let left_out = scheduler.leave_out(id, &suspects, self.now).unwrap_or_default();
+            oracle.suspect(suspects.len().min(left_out.len()));
             self.tally.count_if("left out behind a suspect", left_out.len() > suspects.len());
             left_out.into_iter().rev().for_each(|at| _ = records.remove(at));
         }

@@ -33,6 +33,11 @@ pub(crate) struct Oracle {
     failures_since_success: u32,
     in_debt: bool,
     tokens: u64,
+    /// Records that were named in a batch, which successes may pay for past the bucket's brim.
+    named: u64,
+    paid_ahead: u64,
+    /// The burst, allowances and successes, less the dead letters.
+    balance: u64,
     histories: BTreeMap<Id, History>,
 }
 
@@ -46,6 +51,9 @@ impl Oracle {
             failures_since_success: 0,
             in_debt: false,
             tokens: policy.burst,
+            named: 0,
+            paid_ahead: 0,
+            balance: policy.burst,
             histories,
         }
     }
@@ -62,6 +70,11 @@ impl Oracle {
 
     pub(crate) fn allow(&mut self, count: u64) {
         self.tokens += count;
+        self.balance += count;
+    }
+
+    pub(crate) fn suspect(&mut self, count: usize) {
+        self.named += count as u64;
     }
 
     pub(crate) fn call_starts(&mut self, records: &[Id], now: Time) -> Start {
@@ -80,11 +93,15 @@ impl Oracle {
     pub(crate) fn call_succeeds(&mut self, start: Start, records: &[Id]) {
         self.newest_success = self.newest_success.max(start.step);
         (self.in_debt, self.failures_since_success) = (false, 0);
-        self.tokens = self.tokens.max(self.policy.burst.min(self.tokens + records.len() as u64));
+        let (applied, ahead) = (records.len() as u64, self.named.min(records.len() as u64));
+        self.tokens = self.tokens.max(self.policy.burst.min(self.tokens + applied));
+        (self.named, self.paid_ahead) = (self.named - ahead, self.paid_ahead + ahead);
+        self.balance += applied;
     }
 
     pub(crate) fn call_fails(&mut self, start: Start, records: &[Id], fault: &Fault, now: Time) {
         self.failures_since_success += 1;
+        self.suspect(fault.culprits.len());
         for (position, id) in records.iter().enumerate() {
             let history = self.histories.entry(*id).or_default();
             history.last = Some((fault.kind, records.len()));
@@ -112,7 +129,10 @@ impl Oracle {
             return "eviction";
         }
         if is_paid_for {
-            self.tokens = self.tokens.checked_sub(1).expect("a dead letter was not paid for");
+            let purse = if self.tokens > 0 { &mut self.tokens } else { &mut self.paid_ahead };
+            for account in [purse, &mut self.balance] {
+                *account = account.checked_sub(1).expect("a dead letter was not paid for");
+            }
         }
         match history.last {
             Some((FailureKind::Reject, 1)) => "rejection",
