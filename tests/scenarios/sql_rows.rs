@@ -1,6 +1,6 @@
 //! P8 in SQL: values are exact or rejected, and a batch equals its rows one by one.
 
-use weirline_testkit::Message;
+use weirline_testkit::{Message, Stored};
 
 use crate::rig::*;
 use crate::sql_rig::*;
@@ -199,36 +199,52 @@ fn three_of_500_rows_break_a_constraint_one_of_them_deferred() {
 }
 
 #[test]
-fn a_batch_with_many_refused_rows_lands_in_few_transactions_and_the_first_of_two_twins_stays() {
-    let create = "CREATE TABLE t (id bigint PRIMARY KEY, n smallint CHECK (n >= 0))";
-    let (rig, database) = (Rig::new(1), Database::postgres(create));
-    // Two in a row share a key. The bad ones are twins, break the check, or fit no smallint.
-    let is_bad = |n: &i64| [11, 31, 51].contains(&(n % 60));
-    let message = |n: i64| {
-        let (id, number) = match n % 60 {
-            11 => (n - 1, n),
-            31 => (n, -1),
-            51 => (n, 40_000),
-            _ => (n, n),
+fn many_refused_rows_of_a_batch_are_named_and_the_first_of_two_twins_stays() {
+    let create = "CREATE TABLE t (id bigint PRIMARY KEY, n bigint CHECK (n >= 0))";
+    Database::each(1, create, |rig, database| {
+        // Two in a row share a key. The bad ones are twins, break the check, or fit no column.
+        let message = |n: i64| {
+            let (id, number) = match n % 60 {
+                11 => (n - 1, n.to_string()),
+                31 => (n, "-1".into()),
+                51 => (n, "1.5".into()),
+                _ => (n, n.to_string()),
+            };
+            Message::new(0, (n / 2).to_string(), format!(r#"{{"id":{id},"n":{number}}}"#))
         };
-        Message::new(0, (n / 2).to_string(), format!(r#"{{"id":{id},"n":{number}}}"#))
-    };
-    rig.send_unchecked(&Vec::from_iter((0..1200).map(message)));
-    let settings = "[batch]\nmax_wait = '200ms'\nmax_records = 1200\n[processing]\nconcurrency = 1";
-    database.catch_up(&rig, settings);
-    let mut bad = Vec::from_iter((0..1200).filter(is_bad));
-    assert_eq!(dead_offsets(&rig), bad);
-    let landed =
-        database.sql("SELECT count(*), bool_and(id = n), count(DISTINCT xmin::text) < 40 FROM t");
-    assert_eq!(landed, "1140|t|t");
+        rig.send_unchecked(&Vec::from_iter((0..1200).map(message)));
+        let settings = "[batch]\nmax_wait = '200ms'\n[processing]\nconcurrency = 1";
+        database.catch_up(rig, settings);
+        let mut bad = Vec::from_iter((11..1200).step_by(20));
+        assert_eq!(dead_offsets(rig), bad);
+        assert_eq!(database.sql("SELECT count(*) FROM t WHERE id = n"), "1140");
+        // Halving would take more attempts.
+        let was_named = |letter: &Stored| {
+            letter.header("x-error-class") == Some("Rejected")
+                && letter.header("x-attempts") == Some("3")
+        };
+        assert!(rig.kafka.read(&rig.dead_letter_topic).iter().any(was_named));
 
-    // Twins with different keys.
-    let twin =
-        |n: i64| Message::new(0, n.to_string(), format!(r#"{{"id":{},"n":{n}}}"#, n.min(1208)));
-    rig.send_unchecked(&Vec::from_iter((1200..1210).map(twin)));
-    database.catch_up(&rig, settings);
-    bad.push(1209);
-    assert_eq!(dead_offsets(&rig), bad);
+        let twin_of_another_key =
+            |n: i64| Message::new(0, n.to_string(), format!(r#"{{"id":{},"n":{n}}}"#, n.min(1208)));
+        rig.send_unchecked(&Vec::from_iter((1200..1210).map(twin_of_another_key)));
+        database.catch_up(rig, settings);
+        bad.push(1209);
+        assert_eq!(dead_offsets(rig), bad);
+    });
+}
+
+#[test]
+fn a_refusal_that_rolls_sqlite_back_applies_no_row_twice() {
+    let rig = Rig::new(1);
+    let database =
+        Database::sqlite(&rig, "CREATE TABLE t (n bigint NOT NULL ON CONFLICT ROLLBACK)");
+    send_values(&rig, &["1", "null", "2", "null", "3"].map(|n| format!(r#"{{"n":{n}}}"#)));
+    database.catch_up(&rig, "[batch]\nmax_wait = '200ms'");
+    assert_eq!(
+        (database.sql("SELECT n FROM t"), dead_offsets(&rig)),
+        ("1\n2\n3".into(), vec![1, 3])
+    );
 }
 
 #[test]

@@ -6,7 +6,7 @@ mod catalog;
 mod connection;
 mod copy;
 mod ledger;
-mod suspects;
+mod search;
 mod write;
 
 use std::sync::Arc;
@@ -19,6 +19,7 @@ use weirline::{Builder, Error, Failure, FailureKind, Record};
 use self::catalog::Target;
 pub use self::connection::{PostgresConnection, PostgresServer};
 pub use self::ledger::PostgresLedger;
+use crate::sql::suspects::reject_misfit;
 use crate::sql::{Delivery, SqlOptions};
 
 /// Deadlocks and serialisation failures in a row, after which the sink counts as overloaded.
@@ -28,8 +29,6 @@ const CONFLICTS: u32 = 5;
 const TURNS: Duration = Duration::from_secs(10);
 /// A number of connections that suits most servers.
 const CONCURRENCY: usize = 4;
-/// For this long after the table was last seen, a misfit is rejected without another look.
-const FRESH: Duration = Duration::from_millis(200);
 const CONFLICT: &str = "Conflict";
 
 /// Lands records in a PostgreSQL table, in batches that give the same result as their rows one by
@@ -153,21 +152,11 @@ impl PostgresSink {
 
     /// Lands one call's records, and gives how many of them changed the table.
     pub async fn write(&self, records: &[Record]) -> Result<usize, Failure> {
-        self.reject_known_misfit(records)?;
+        let known = self.target.lock().clone();
+        known.map_or(Ok(()), |(known, seen_at)| reject_misfit(&known.table, seen_at, records))?;
         let timeout = self.options.timeout;
         let late = |_| Failure::unavailable(format!("PostgreSQL gave no answer in {timeout:?}"));
         tokio::time::timeout(timeout, self.connect_and_write(records)).await.map_err(late)?
-    }
-
-    /// Each misfit that a batch has named comes back alone, and would cost a transaction.
-    fn reject_known_misfit(&self, records: &[Record]) -> Result<(), Failure> {
-        let is_back = matches!(records, [one] if one.attempt() > 1 && one.comeback().is_none());
-        match is_back.then(|| self.target.lock().clone()).flatten() {
-            Some((target, seen_at)) if seen_at.elapsed() < FRESH => {
-                target.table.changes(records, &[true]).map(drop)
-            }
-            _ => Ok(()),
-        }
     }
 
     /// A connection is used again only if its transaction is known to have ended.

@@ -11,8 +11,9 @@ use weirline::{Failure, Record};
 use super::binary::{Parameter, put_with_length};
 use super::catalog::Target;
 use super::copy::CopyRows;
-use super::suspects;
+use super::search;
 use crate::sql::cell::Cell;
+use crate::sql::suspects::Suspects;
 use crate::sql::table::{Change, Table};
 
 const MOST_PARAMETERS: usize = 8000;
@@ -37,8 +38,9 @@ pub(super) async fn apply(
             Ok(written) => return Ok(written),
             Err(error) => error,
         };
-        let suspects = suspects::find(client, table, records, chosen, &error).await;
-        return Err(failed(error).blame(suspects));
+        let mut suspects = Suspects::among(table, records, chosen);
+        search::go_past(client, table, &error, &mut suspects).await;
+        return Err(suspects.blame(failed(error)));
     }
     let changes = table.changes(records, chosen)?;
     // A statement for many changes would not say which of them the table took.

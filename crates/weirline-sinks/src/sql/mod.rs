@@ -4,6 +4,7 @@ pub(crate) mod books;
 pub(crate) mod cell;
 pub(crate) mod ledger;
 mod statements;
+pub(crate) mod suspects;
 pub(crate) mod table;
 
 use std::collections::BTreeMap;

@@ -63,7 +63,7 @@ pub(crate) struct Table {
     pub(super) sources: Vec<Source>,
     /// A column takes the whole value.
     keeps_value: bool,
-    pub(crate) options: SqlOptions,
+    pub(super) options: SqlOptions,
 }
 
 fn unforced() -> Failure {
@@ -164,7 +164,7 @@ impl Table {
     }
 
     /// An insert skips a tombstone.
-    fn is_changed_by(&self, record: &Record) -> bool {
+    pub(crate) fn is_changed_by(&self, record: &Record) -> bool {
         record.value().is_some() || self.upserts()
     }
 

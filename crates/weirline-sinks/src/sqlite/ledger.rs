@@ -63,7 +63,7 @@ pub(super) fn claim<'a>(
 ) -> Result<Entry<'a>, Failure> {
     let claim = Claim::new(records)?;
     let read = || {
-        if prepare(connection, ledger::OPEN).is_err() {
+        if !connection.table_exists(None, "weirline_ledger")? {
             connection.execute_batch(ledger::CREATE)?;
         }
         prepare(connection, ledger::OPEN)?.execute(params_from_iter(claim.key()))?;

@@ -1,22 +1,23 @@
 //! Lands records in a table of an SQLite file.
 
 mod ledger;
+mod write;
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rusqlite::types::{Assign, Null};
-use rusqlite::{Connection, ErrorCode, OpenFlags, ToSql, TransactionBehavior, params_from_iter};
-use weirline::{Builder, Error, Failure, Record};
+use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior};
+use weirline::{Builder, Error, Failure, FailureKind, Record};
 
 pub use self::ledger::SqliteLedger;
 use self::ledger::{claim, record};
 use crate::sql::books::Books;
-use crate::sql::cell::{Cell, Type};
+use crate::sql::cell::Type;
 use crate::sql::ledger::CREATE;
+use crate::sql::suspects::{Suspects, reject_misfit};
 use crate::sql::table::{Change, Column, Table};
 use crate::sql::{Delivery, SqlOptions, quoted};
 
@@ -28,8 +29,15 @@ pub struct SqliteSink {
     path: PathBuf,
     options: SqlOptions,
     connection: Mutex<Option<Connection>>,
-    /// With the schema version that it was read at.
-    table: Mutex<Option<(i64, Arc<Table>)>>,
+    known: Mutex<Option<Known>>,
+}
+
+/// The table, as it was last seen.
+#[derive(Clone)]
+struct Known {
+    table: Arc<Table>,
+    schema_version: i64,
+    seen_at: Instant,
 }
 
 fn broken(error: rusqlite::Error) -> Failure {
@@ -65,7 +73,7 @@ fn connect(path: &Path) -> Result<Connection, Failure> {
 impl SqliteSink {
     /// A sink into a file and a table that exist.
     pub fn new(path: impl Into<PathBuf>, options: SqlOptions) -> Self {
-        Self { path: path.into(), options, connection: Mutex::default(), table: Mutex::default() }
+        Self { path: path.into(), options, connection: Mutex::default(), known: Mutex::default() }
     }
 
     /// Its options.
@@ -161,11 +169,12 @@ impl SqliteSink {
 
     /// Gives how many records changed the table.
     pub fn write(&self, records: &[Record]) -> Result<usize, Failure> {
-        let known = self.table.lock().clone();
-        let all = vec![true; records.len()];
-        let ahead = known
-            .as_ref()
-            .and_then(|(version, table)| Some((*version, table.changes(records, &all).ok()?)));
+        let (known, mut ahead) = (self.known.lock().clone(), None);
+        if let Some(Known { table, schema_version, seen_at }) = known {
+            reject_misfit(&table, seen_at, records)?;
+            let changes = table.changes(records, &vec![true; records.len()]);
+            ahead = changes.ok().map(|changes| (schema_version, changes));
+        }
         let kept = &mut *self.connection.lock();
         let mut connection = match kept.take() {
             Some(connection) => connection,
@@ -176,11 +185,7 @@ impl SqliteSink {
             }
         };
         let written = self.write_with(&mut connection, records, ahead.as_ref());
-        if written
-            .as_ref()
-            .err()
-            .is_none_or(|failure| failure.kind() == weirline::FailureKind::Reject)
-        {
+        if written.as_ref().err().is_none_or(|failure| failure.kind() == FailureKind::Reject) {
             *kept = Some(connection);
         }
         written
@@ -198,71 +203,36 @@ impl SqliteSink {
         let version = transaction
             .pragma_query_value(None, "schema_version", |row| row.get(0))
             .map_err(broken)?;
-        let table = match self.table.lock().clone() {
-            Some((read_at, table)) if read_at == version => table,
-            earlier => {
-                self.describe(&transaction, earlier.as_ref().map(|(_, table)| &**table))?.into()
-            }
+        let table = match self.known.lock().clone() {
+            Some(known) if known.schema_version == version => known.table,
+            earlier => self.describe(&transaction, earlier.as_ref().map(|it| &*it.table))?.into(),
         };
-        *self.table.lock() = Some((version, table.clone()));
+        *self.known.lock() =
+            Some(Known { table: table.clone(), schema_version: version, seen_at: Instant::now() });
         let entry = match self.options.delivery {
             Delivery::ExactlyOnce => Some(claim(&transaction, records)?),
             Delivery::AtLeastOnce => None,
         };
         let is_new = entry.as_ref().map_or_else(|| vec![true; records.len()], |e| e.is_new.clone());
         let failed = |error| classify(&error, self.options.quote_errors);
-        let taken =
+        let changes =
             match ahead.filter(|(made_at, _)| *made_at == version && !is_new.contains(&false)) {
-                Some((_, changes)) => apply(&transaction, &table, changes),
-                None => apply(&transaction, &table, &table.changes(records, &is_new)?),
+                Some((_, changes)) => changes,
+                None => &table.changes(records, &is_new)?,
             };
-        let taken = taken.map_err(failed)?;
+        let taken = match write::apply(&transaction, &table, changes).map_err(failed) {
+            Err(failure) if failure.kind() == FailureKind::Reject && changes.len() > 1 => {
+                drop(transaction);
+                let mut suspects = Suspects::among(&table, records, &is_new);
+                write::search(connection, &table, changes, &mut suspects);
+                return Err(suspects.blame(failure));
+            }
+            taken => taken?,
+        };
         let written = table.report(records, &is_new, &taken);
         entry.into_iter().try_for_each(|entry| record(&transaction, entry))?;
         transaction.commit().map(|()| written).map_err(failed)
     }
-}
-
-/// Says of each change whether the table took it.
-fn apply(
-    connection: &Connection,
-    table: &Table,
-    changes: &[Change<'_>],
-) -> rusqlite::Result<Vec<bool>> {
-    let has_same_statement = |a: &Change<'_>, b: &Change<'_>| match (a, b) {
-        (Change::Write(a), Change::Write(b)) => {
-            a.iter().zip(b).all(|(a, b)| a.is_given() == b.is_given())
-        }
-        (a, b) => matches!((a, b), (Change::Delete(_), Change::Delete(_))),
-    };
-    let mut taken = Vec::with_capacity(changes.len());
-    for run in changes.chunk_by(has_same_statement) {
-        let sql = match &run[0] {
-            Change::Delete(_) => table.delete(),
-            Change::Write(cells) => {
-                let given = || {
-                    table
-                        .columns
-                        .iter()
-                        .zip(cells)
-                        .filter(|(_, cell)| cell.is_given())
-                        .map(|(column, _)| column)
-                };
-                table.insert(
-                    given(),
-                    &format!("({})", vec!["?"; given().count()].join(", ")),
-                    cells,
-                )
-            }
-        };
-        let mut statement = connection.prepare_cached(&sql)?;
-        for change @ (Change::Write(cells) | Change::Delete(cells)) in run {
-            let changed =
-                statement.execute(params_from_iter(cells.iter().filter(|it| it.is_given())))?;
-            taken.push(changed > 0 || matches!(change, Change::Delete(_)));
-        }
-    }
-    Ok(taken)
 }
 
 /// SQLite's own rules of affinity come first, as they decide what it does to a value.
@@ -282,25 +252,5 @@ fn type_of(declared: &str) -> Type {
         _ if says(&["JSON"]) => Type::NumberishJson,
         _ if says(&["NUM", "DEC", "MONEY"]) => Type::Numberish { needs_number: true },
         _ => Type::Numberish { needs_number: false },
-    }
-}
-
-impl ToSql for Cell<'_> {
-    fn to_sql(&self, to: Assign<'_>) -> rusqlite::Result<()> {
-        match self {
-            Self::Null => Null.to_sql(to),
-            Self::Boolean(flag) => flag.to_sql(to),
-            Self::Integer(number) => number.to_sql(to),
-            Self::Float(number) => number.to_sql(to),
-            Self::Text(text) => (**text).to_sql(to),
-            Self::Bytes(bytes) => (**bytes).to_sql(to),
-            Self::Uuid(id) => id.to_string().to_sql(to),
-            Self::Date(date) => date.to_string().to_sql(to),
-            Self::Time(time) => time.to_string().to_sql(to),
-            Self::Instant(instant) => instant.to_string().to_sql(to),
-            Self::Default | Self::Numeric(_) | Self::Local(_) | Self::Array(_) => {
-                unreachable!("no SQLite column gives one")
-            }
-        }
     }
 }
