@@ -16,6 +16,8 @@ pub(super) enum Way {
     Kafka(&'static str),
     /// With more options of the sink, and any tables after it.
     Postgres(&'static str),
+    /// Into a table that refuses one row in a hundred.
+    PickyPostgres,
     Sqlite,
 }
 
@@ -84,6 +86,7 @@ pub(super) const CASES: &[(&str, Data, Way)] = &[
     ("SQLite", USUAL, Sqlite),
     ("PostgreSQL: upserts", USUAL, Postgres("mode = 'upsert'")),
     ("PostgreSQL: 1% break a rule", USUAL, Postgres(ONE_BAD_IN_100)),
+    ("PostgreSQL: 1% break a constraint", USUAL, PickyPostgres),
     ("PostgreSQL: 60 columns", Data { records: 300_000, more_fields: 52, ..USUAL }, Postgres("")),
     ("50-byte records", Data { bytes: 50, ..LONG }, ASYNC),
     ("500 KB records", LARGE, ASYNC),

@@ -98,7 +98,11 @@ impl Topic {
                 ]
             }
             Way::Postgres(options) => {
-                tables::postgres(brokers, topic, &self.data, postgres, options)?.map(rate)
+                tables::postgres(brokers, topic, &self.data, postgres, (options, ""))?.map(rate)
+            }
+            Way::PickyPostgres => {
+                let picky = ("", ", CHECK (amount <= 9900)");
+                tables::postgres(brokers, topic, &self.data, postgres, picky)?.map(rate)
             }
             Way::Sqlite => tables::sqlite(brokers, topic, folder.path())?.map(rate),
         };

@@ -18,13 +18,13 @@ pub(super) fn postgres(
     topic: &str,
     data: &Data,
     server: &Postgres,
-    options: &str,
+    (options, constraint): (&str, &str),
 ) -> anyhow::Result<[f64; 2]> {
     let sql = |text: &str| server.sql("postgres", text);
     let more: String = (0..data.more_fields).map(|n| format!(", f{n} bigint")).collect();
     sql(&format!(
         "DROP TABLE IF EXISTS t, rows; CREATE TABLE t (id bigint PRIMARY KEY, account text, seq bigint, amount numeric(18,2),
-         currency text, partner_id text, occurred_at timestamptz, note text {more}); CHECKPOINT"
+         currency text, partner_id text, occurred_at timestamptz, note text {more} {constraint}); CHECKPOINT"
     ));
     let settings =
         format!("[sink.postgres]\nurl = {:?}\ntable = 't'\n{options}", server.url("postgres"));
