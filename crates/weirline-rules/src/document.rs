@@ -72,7 +72,7 @@ impl<'a> Document<'a> {
     }
 
     /// The field with this name, or else the one that its dots lead to, as in `address.city`.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, path: &str) -> Option<Value<'a>> {
         self.find(self.index.root.0, path).map(|it| self.value_at(it.value, it.is_verbatim))
     }
@@ -135,7 +135,7 @@ impl<'a> Document<'a> {
             .position(|it| it.tag == tag && it.object == object && it.is_named(self.text, name))
     }
 
-    #[inline]
+    #[inline(always)]
     fn value_at(&self, span: Span, is_verbatim: bool) -> Value<'a> {
         let start = span.0 as usize;
         let instant =

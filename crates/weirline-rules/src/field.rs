@@ -202,6 +202,7 @@ impl Field {
     }
 
     /// No message quotes the value, so that records with one cause have one message.
+    #[inline(always)]
     pub(crate) fn check(&self, value: Value<'_>) -> Result<Typed, Failure> {
         let wrong_type = |expected| self.invalid("type", expected);
         let must_be = |kind, expected| {

@@ -27,8 +27,8 @@ const CONFLICTS: u32 = 5;
 /// Batches that touch the same rows would deadlock again and again, at a second each. So after a
 /// conflict they take turns for this long, with those of other members too.
 const TURNS: Duration = Duration::from_secs(10);
-/// A number of connections that suits most servers.
-const CONCURRENCY: usize = 4;
+/// Enough connections to keep a small server busy while some wait for its disk.
+const CONCURRENCY: usize = 6;
 const CONFLICT: &str = "Conflict";
 
 /// Lands records in a PostgreSQL table, in batches that give the same result as their rows one by
